@@ -1,0 +1,58 @@
+PYTHON ?= $(firstword $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && echo $$p; done))
+BIN := .venv/bin
+INSTALLED := .venv/installed
+# Put in front of everything that starts Ray, for example to confine it to a network namespace.
+SANDBOX ?=
+WITH_VLLM := PYTHONPATH=$(CURDIR)/.venv-vllm CUDA_VISIBLE_DEVICES= $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/contract
+
+.PHONY: install install-vllm demo lint test test-vllm test-gpu test-long docs lock
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Training needs Python 3.11 or 3.12: make PYTHON=/path/to/python3.12"; exit 2; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,triton,dev]'
+	touch $@
+
+install-vllm: .venv-vllm/installed
+
+# Laid over .venv for the contract tests only. vLLM's full requirements include a torchvision that CPU torch cannot load.
+.venv-vllm/installed: tests/contract/requirements.txt | $(INSTALLED)
+	rm -rf .venv-vllm
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-vllm --requirement $<
+	touch $@
+
+demo: install
+	$(SANDBOX) $(BIN)/python -m amdllm.train +recipe=grpo_tiny
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: install test-vllm
+	$(SANDBOX) $(BIN)/python -m pytest
+
+test-vllm: install-vllm
+	$(WITH_VLLM) tests/contract/compiled
+	TRITON_INTERPRET=1 $(WITH_VLLM) tests/contract/interpreted
+
+# In the environment that has the GPU's torch, Triton and vLLM, such as AMD's image. Nothing is installed.
+test-gpu:
+	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/kernels tests/training tests/tuning tests/end_to_end
+
+test-long: install
+	$(PYTHON) -m venv --clear .venv-git
+	.venv-git/bin/pip install --quiet torch==2.13.0 'amdllm[train] @ git+file://localhost$(CURDIR)'
+	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.txt' --include '*.safetensors'
+	AMDLLM_INSTALLED_PYTHON=$(CURDIR)/.venv-git/bin/python $(SANDBOX) $(BIN)/python -m pytest -m long
+
+docs: install
+	$(BIN)/python docs/workarounds_table.py
+
+lock: install
+	{ echo '# The development environment, as written by `make lock`.'; \
+	  $(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda)-' | sed 's/+cpu$$//'; } > constraints.txt

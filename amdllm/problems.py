@@ -1,0 +1,62 @@
+"""What is wrong with the input, and how to mend it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Problem:
+    severity: Literal["error", "warning"]
+    message: str
+    keys: tuple[str, ...]
+    fix: str
+
+    def __str__(self) -> str:
+        keys = [f"  {', '.join(self.keys)}"] if self.keys else []
+        return "\n".join([f"{self.severity}: {self.message}", *keys, f"  fix: {self.fix}"])
+
+
+def error(message: str, *keys: str, fix: str) -> Problem:
+    return Problem("error", message, keys, fix)
+
+
+def warning(message: str, *keys: str, fix: str) -> Problem:
+    return Problem("warning", message, keys, fix)
+
+
+def has_error(problems: Iterable[Problem]) -> bool:
+    return any(problem.severity == "error" for problem in problems)
+
+
+class Refusal(Exception):
+    """The input cannot be run. Commands exit with status 2."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class RunFailure(Exception):
+    """The work began and could not finish. Commands exit with status 1."""
+
+
+def refusal(message: str, *keys: str, fix: str) -> Refusal:
+    return Refusal(error(message, *keys, fix=fix))
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    return next(iter(get_close_matches(word, list(choices), n=1, cutoff=0.75)), None)
+
+
+def first_line(cause: BaseException) -> str:
+    return str(cause).strip().partition("\n")[0]
+
+
+def reading_fault(cause: Exception) -> str:
+    """Without the path, which the system's errors repeat."""
+    return getattr(cause, "strerror", None) or first_line(cause)

@@ -1,0 +1,42 @@
+"""`pytest` runs on the CPU, with Triton interpreted. `pytest --gpu` runs the tests that take `device` on the card."""
+
+import os
+
+import pytest
+
+from tests.support.commands import SHELL
+from tests.support.samples import samples_folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests that use a CUDA or ROCm card")
+
+
+def pytest_configure(config):
+    SHELL.update(os.environ)
+    os.environ["AMDLLM_TUNED_PATH"] = "packed_attention,fused_head"
+    if not config.getoption("--gpu"):
+        os.environ.update(TRITON_INTERPRET="1", VERL_PLATFORM="cpu", VERL_USE_EXTERNAL_MODULES="amdllm.training.plugin")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        gpu_only = item.get_closest_marker("gpu")
+        return gpu_only or "device" in item.fixturenames if config.getoption("--gpu") else not gpu_only
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    import torch
+
+    if request.config.getoption("--gpu") and not torch.cuda.is_available():
+        pytest.exit("--gpu needs a CUDA or ROCm card, and a build of torch for it", returncode=2)
+    return torch.device("cuda" if request.config.getoption("--gpu") else "cpu")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return samples_folder()

@@ -1,0 +1,55 @@
+"""Run amdllm's commands as a user does."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+REPOSITORY = Path(__file__).parents[2]
+SHELL = {}  # The environment as it was before the test session changed it.
+
+
+def command(verb, *words):
+    return [sys.executable, "-m", f"amdllm.{verb}", *map(str, words)]
+
+
+def run(verb, *words, env=None, cwd=None, timeout=900):
+    env = SHELL | (env or {})
+    return subprocess.run(command(verb, *words), env=env, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+
+
+@dataclass
+class Run:
+    folder: Path
+    stdout: str = ""
+    stderr: str = ""
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    def series(self, name):
+        return [row[name] for row in self.metrics if name in row]
+
+    def first_and_last_reward(self):
+        rewards = self.series("critic/score/mean")
+        return fmean(rewards[:5]), fmean(rewards[-5:])
+
+    def workers(self, role):
+        return [worker for worker in self.json("environment.json")["workers"] if worker["role"] == role]
+
+
+def train(folder, *words, **options):
+    result = run("train", *words, f"run.dir={folder}", **options)
+    assert result.returncode == 0, result.stderr + log_tail(folder)
+    return Run(folder, result.stdout, result.stderr)
+
+
+def log_tail(folder):
+    log = folder / "logs" / "train.log"
+    return log.read_text()[-6000:] if log.exists() else ""
