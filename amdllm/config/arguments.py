@@ -1,0 +1,71 @@
+"""The command line: Hydra's overrides, less what Hydra's grammar cannot take."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from amdllm.problems import refusal
+
+_FLAGS = {"--config-name": "config_name", "-cn": "config_name", "--config-path": "config_path", "-cp": "config_path"}
+_PATH_KEY = re.compile(r"(^|[._])(path|dir|files|model|replay|tuning_run)$")
+
+
+@dataclass
+class Arguments:
+    overrides: list[Override] = field(default_factory=list)
+    recipe: str | None = None
+    model: str | None = None  # verl has a config group of this name, so Hydra would look for a file.
+    config_name: str = "ppo_trainer"
+    config_path: str | None = None
+
+
+def read_arguments(words: Sequence[str]) -> Arguments:
+    arguments, remaining = Arguments(), iter(words)
+    for word in remaining:
+        key, equals, value = word.partition("=")
+        if key in _FLAGS:
+            setattr(arguments, _FLAGS[key], value if equals else next(remaining, ""))
+        elif key.startswith("-"):
+            raise refusal(f"{key} is not an option.", fix="give settings as key=value; --help has examples")
+        elif equals and key.lstrip("+") in ("recipe", "model"):
+            setattr(arguments, key.lstrip("+"), _unquote(value))
+        else:
+            arguments.overrides.append(_parse(key, value) if equals or key.startswith("~") else _refuse_bare(word))
+    return arguments
+
+
+def _parse(key: str, value: str) -> Override:
+    """Take the value as Hydra does where it can, and otherwise as the text that it is."""
+    parser = OverridesParser.create()
+    literal = f"{key}={_quote(value)}"
+    if value.startswith("[") and value.endswith("]"):
+        literal = f"{key}=[{','.join(_quote(_unquote(item.strip())) for item in value[1:-1].split(','))}]"
+    is_path = _PATH_KEY.search(key)
+    try:
+        override = parser.parse_override(key if key.startswith("~") and not value else f"{key}={value}")
+        if not (is_path and (override.is_sweep_override() or isinstance(override.value(), int | float))):
+            if override.is_sweep_override():
+                raise refusal(f"{value} is several values.", key, fix=f"{key}=[{value}] for a list, or quote it")
+            return override
+    except HydraException:
+        pass
+    try:
+        return parser.parse_override(literal)
+    except HydraException:
+        raise refusal(f"'{key}' is not a key.", fix="write section.key=value") from None
+
+
+def _refuse_bare(word: str) -> Override:
+    raise refusal(f"'{word}' is not a setting.", fix=f"write key=value, or +recipe={word} for a recipe")
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -1,0 +1,83 @@
+"""Recipes: found by name or path, and adapted to the hardware by three interpolations."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from amdllm.config.shipped import RECIPES
+from amdllm.problems import first_line, nearest, refusal
+
+
+def recipe_chain(name: str, folders: Sequence[Path] = (Path("recipes"), RECIPES)) -> list[dict[str, Any]]:
+    """The recipe, after those that its `defaults` list names. Later entries win."""
+    return _chain(_find(name, folders, seen=()), folders, seen=())
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = OmegaConf.to_container(OmegaConf.create(_decode(path.read_bytes())))
+    except yaml.MarkedYAMLError as cause:
+        line = cause.problem_mark.line + 1 if cause.problem_mark else "?"
+        raise refusal(f"{path}, line {line}: {cause.problem}.", fix="mend the YAML") from None
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException, AssertionError) as cause:
+        raise refusal(f"{path} cannot be read: {first_line(cause)}", fix="save it as YAML, in UTF-8") from None
+    if not isinstance(content, dict):
+        raise refusal(f"{path} holds no keys.", fix="write one `key: value` on each line")
+    return {str(key): value for key, value in content.items()}
+
+
+def _decode(data: bytes) -> str:
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _chain(path: Path, folders: Sequence[Path], seen: tuple[Path, ...]) -> list[dict[str, Any]]:
+    recipe, seen = read_yaml(path), (*seen, path.resolve())
+    defaults = recipe.pop("defaults", None) or []
+    chain = []
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if isinstance(entry, dict):  # A choice among verl's config groups, which Hydra resolves.
+            chain.append({"defaults": [entry]})
+        elif entry != "_self_":
+            chain += _chain(_find(str(entry), [path.parent, *folders], seen), folders, seen)
+    return [*chain, recipe]
+
+
+def _find(name: str, folders: Sequence[Path], seen: tuple[Path, ...]) -> Path:
+    if name.lower().endswith((".yaml", ".yml")):
+        candidates = [Path(name).expanduser(), *(folder / name for folder in folders)]
+    else:
+        candidates = [folder / f"{name}.yaml" for folder in folders]
+    for path in candidates:
+        if path.is_file() and path.resolve() not in seen:  # So that a recipe can extend the shipped one of its name.
+            return path
+    names = sorted({path.stem for folder in folders for path in folder.glob("*.yaml")})
+    guess = nearest(name, set(names) - {name})
+    fix = f"+recipe={guess}" if guess else f"give the path of a YAML file, or one of {', '.join(names)}"
+    raise refusal(f"There is no recipe '{name}'.", "recipe", fix=fix)
+
+
+def _cpu_or_gpu(on_cpu: Any, on_gpu: Any, *, _root_: DictConfig) -> Any:
+    return on_cpu if _root_.platform == "cpu" else on_gpu
+
+
+def _gpus_up_to(most: int, *, _root_: DictConfig) -> int:
+    return 1 if _root_.platform == "cpu" else math.gcd(most, _root_.trainer.n_gpus_per_node)
+
+
+def _micro_batch_up_to(most: int, *, _root_: DictConfig) -> int:
+    """The largest size that divides one GPU's share of a mini-batch."""
+    roles = _root_.actor_rollout_ref
+    ranks = _root_.trainer.n_gpus_per_node * _root_.trainer.nnodes
+    groups = max(ranks // roles.actor.get("ulysses_sequence_parallel_size", 1), 1)
+    share = roles.actor.ppo_mini_batch_size * roles.rollout.n // groups
+    return max(size for size in range(1, most + 1) if share % size == 0)
+
+
+OmegaConf.register_new_resolver("cpu_or_gpu", _cpu_or_gpu, replace=True)
+OmegaConf.register_new_resolver("gpus_up_to", _gpus_up_to, replace=True)
+OmegaConf.register_new_resolver("micro_batch_up_to", _micro_batch_up_to, replace=True)

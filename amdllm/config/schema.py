@@ -1,0 +1,100 @@
+"""amdllm's own keys, which sit beside verl's at the root of the config."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from amdllm.config.workarounds import load_workarounds
+from amdllm.hardware.devices import PLATFORMS
+from amdllm.problems import first_line, refusal
+
+
+@dataclass
+class Cluster:
+    address: str | None = None
+
+
+@dataclass
+class Run:
+    dir: str | None = None
+    show_answers: int = 0
+
+
+@dataclass
+class TunedPath:
+    packed_attention: bool = True
+    fused_head: bool = True
+
+
+@dataclass
+class Tune:
+    tp: int | None = None
+    expert_parallel: bool | None = None
+    experts: int | None = None
+    topk: int | None = None
+    intermediate_size: int | None = None
+    hidden_size: int | None = None
+    dtype: str | None = None
+    block_shape: list[int] | None = None
+    device_name: str | None = None
+    batch_sizes: list[int] | None = None
+    routing: str = "uniform"
+    search: str = "guided"
+    trials: int | None = None
+    budget_s: float | None = None
+    timeout_s: float = 60.0
+    seed: int = 0
+    replay: str | None = None
+    dry_run: bool = False
+
+
+@dataclass
+class Ab:
+    rounds: int = 4
+    prompts: int = 256
+    prompt_tokens: int = 256
+    answer_tokens: int = 256
+    engine: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class OwnKeys:
+    model: str | None = None
+    platform: str = "auto"
+    output: str = "text"
+    cluster: Cluster = field(default_factory=Cluster)
+    run: Run = field(default_factory=Run)
+    tuned_path: TunedPath = field(default_factory=TunedPath)
+    tuning_run: str | None = None
+    tune: Tune = field(default_factory=Tune)
+    ab: Ab = field(default_factory=Ab)
+    workarounds: dict[str, Any] = field(default_factory=lambda: {entry.name: "auto" for entry in load_workarounds()})
+
+
+def own_defaults() -> Any:
+    return OmegaConf.to_container(OmegaConf.structured(OwnKeys))
+
+
+def check_own_keys(config: DictConfig) -> None:
+    """Refuse an unknown key or a value of the wrong kind, and store each value as its proper type."""
+    try:
+        own = OmegaConf.merge(OwnKeys, {key.name: config[key.name] for key in fields(OwnKeys)})
+    except OmegaConfBaseException as cause:
+        raise refusal(f"{first_line(cause)}.", str(cause.full_key), fix="see docs/configuration.md") from None
+    config.merge_with(OmegaConf.to_container(own))
+
+    require_choice(config, "platform", ("auto", *PLATFORMS))
+    require_choice(config, "output", ("text", "json"))
+    known = own_defaults()["workarounds"]
+    for name in config.workarounds:
+        if name not in known:
+            raise refusal(f"There is no workaround '{name}'.", f"workarounds.{name}", fix=f"use {', '.join(known)}")
+        require_choice(config, f"workarounds.{name}", ("auto", True, False))
+
+
+def require_choice(config: DictConfig, key: str, choices: tuple[Any, ...]) -> None:
+    if (value := OmegaConf.select(config, key)) not in choices:
+        listed = "|".join(str(choice).lower() for choice in choices)
+        raise refusal(f"'{value}' is not a value of {key}.", key, fix=f"{key}={listed}")

@@ -1,0 +1,14 @@
+"""conf/ and recipes/: inside the package in a wheel, beside it in a checkout."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+CONF, RECIPES = _ROOT / "conf", _ROOT / "recipes"
+
+
+def read_conf(name: str | Path) -> Any:
+    return yaml.safe_load((CONF / name).read_text(encoding="utf-8"))

@@ -1,0 +1,62 @@
+"""One machine, as a plan needs to know it."""
+
+import os
+import platform
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from amdllm import __version__
+from amdllm.hardware import masks
+from amdllm.hardware.devices import find_gpus
+from amdllm.hardware.variables import shared_variables
+
+PACKAGES = ("torch", "triton", "transformers", "ray", "verl", "vllm", "sglang", "flash_attn", "amdsmi", "tensorizer")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    platform: str
+    installed_gpus: int
+    cores: int
+    versions: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)  # Masks and shared variables only.
+    # Of a node in a cluster that is already running:
+    ray_id: str | None = None
+    ray_gpus: int = 0
+    ray_cpus: int = 0
+
+
+def probe() -> Node:
+    gpus = find_gpus()
+    versions = {"amdllm": __version__, "python": platform.python_version()}
+    return Node(
+        name=socket.gethostname(),
+        platform=gpus[0] if gpus else "cpu",
+        installed_gpus=len(gpus),
+        cores=count_cores(),
+        versions=versions | {name: _version(name) for name in PACKAGES if find_spec(name)},
+        env=shared_variables(os.environ) | {name: os.environ[name] for name in masks.MASKS if name in os.environ},
+    )
+
+
+def count_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """As Ray counts them: a container's quota lowers the number, though every core stays visible."""
+    cores = len(os.sched_getaffinity(0))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # No such cgroup, or no quota.
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
+            if quota > 0:
+                return max(min(cores, quota // period), 1)
+    return cores
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # A source folder on the path.
+        return "unknown"

@@ -1,0 +1,17 @@
+# The keys of verl's that `tune` and `ab` read, for where verl is not installed. A test compares them with verl's own.
+actor_rollout_ref:
+  model:
+    path: ~/models/deepseek-llm-7b-chat
+  rollout:
+    name: ???
+    dtype: bfloat16
+    quantization: null
+    tensor_model_parallel_size: 2
+    data_parallel_size: 1
+    expert_parallel_size: 1
+trainer:
+  nnodes: 1
+  n_gpus_per_node: 8
+ray_kwargs:
+  ray_init:
+    num_cpus: null

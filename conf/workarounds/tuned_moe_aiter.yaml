@@ -1,0 +1,8 @@
+platforms: [rocm]
+rollout: vllm
+if_env:
+  VLLM_TUNED_CONFIG_FOLDER: "?*"
+env:
+  VLLM_ROCM_USE_AITER_MOE: "0"
+reason: AMD's image turns AITER on, whose MoE kernel reads no tuned file and says nothing.
+source: vLLM, fused_moe/oracle/unquantized.py

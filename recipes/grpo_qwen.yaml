@@ -1,0 +1,30 @@
+# GRPO on GSM8K, with the settings that AMD published for 8 MI300X.
+model: Qwen/Qwen2-7B-Instruct
+algorithm:
+  adv_estimator: grpo
+data:
+  train_files: builtin:gsm8k-train
+  val_files: builtin:gsm8k-test
+  train_batch_size: 1024
+  max_prompt_length: 512
+  max_response_length: 1024
+actor_rollout_ref:
+  actor:
+    optim: {lr: 1.0e-6}
+    ppo_mini_batch_size: 256
+    ppo_micro_batch_size_per_gpu: ${micro_batch_up_to:80}
+    use_kl_loss: true
+    kl_loss_coef: 0.001
+    kl_loss_type: low_var_kl
+  rollout:
+    name: vllm
+    n: 5
+    tensor_model_parallel_size: ${gpus_up_to:2}
+    gpu_memory_utilization: 0.6
+    log_prob_micro_batch_size_per_gpu: ${micro_batch_up_to:40}
+  ref:
+    log_prob_micro_batch_size_per_gpu: ${micro_batch_up_to:40}
+    fsdp_config: {param_offload: true}
+trainer:
+  test_freq: 10
+  total_epochs: 50

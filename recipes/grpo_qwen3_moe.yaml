@@ -1,0 +1,14 @@
+# GRPO on GSM8K with a 30B mixture of experts, answering without its thinking mode.
+defaults: [grpo_qwen]
+model: Qwen/Qwen3-30B-A3B
+data:
+  train_batch_size: 512
+  apply_chat_template_kwargs: {enable_thinking: false}
+actor_rollout_ref:
+  actor:
+    strategy: fsdp2
+    ppo_mini_batch_size: 128
+    use_dynamic_bsz: true
+    ppo_max_token_len_per_gpu: 16384
+  rollout:
+    gpu_memory_utilization: 0.5
