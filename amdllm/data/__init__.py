@@ -1,0 +1,1 @@
+"""Prompts, in the rows that verl reads."""

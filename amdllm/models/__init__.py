@@ -1,0 +1,1 @@
+"""Model folders: found, patched or made on the spot."""

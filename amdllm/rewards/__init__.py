@@ -1,0 +1,1 @@
+"""Reward functions, in verl's signature."""

@@ -1,0 +1,33 @@
+from statistics import fmean
+
+import pytest
+
+from amdllm.data import tiny as task
+from amdllm.rewards import gsm8k, tiny
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "formatted"),
+    [
+        ("2 * 600 = 1200\n#### 1,200", 1, 1),
+        ("#### $1200.00.\n", 1, 1),
+        ("So she has 1200 nails.", 1, 0),
+        ("1200\n#### 12", 0, 1),
+        ("#### 1200\n#### 1200", 1, 0),
+        ("#### 1200 and more", 1, 0),
+        ("#### -1200", 0, 1),
+        ("####", 0, 0),
+        ("", 0, 0),
+    ],
+)
+def test_gsm8k_scores_format_and_correctness_apart(answer, right, formatted):
+    expected = {"score": 0.8 * right + 0.2 * formatted, "acc": right, "format": formatted}
+    assert gsm8k.compute_score(solution_str=answer, ground_truth="1200", data_source="x") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_no_answer_that_ignores_the_prompt_passes_a_quarter_in_the_demo(split):
+    """An answer's score is the mean of its words' scores, so the best single word is the best answer."""
+    truths = [row["reward_model"]["ground_truth"] for row in task.rows(split)]
+    assert max(fmean(tiny.compute_score(word, truth) for truth in truths) for word in task.WORDS) == 0.25
+    assert tiny.compute_score("red blue", "red") == 0.5 and tiny.compute_score("", "red") == 0
