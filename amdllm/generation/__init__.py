@@ -1,0 +1,1 @@
+"""Generation with transformers, for machines where vLLM does not run."""

@@ -1,0 +1,98 @@
+"""Sample a batch of completions from a transformers model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: tuple[int, ...]
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = -1
+    top_p: float = 1.0
+    stop_ids: frozenset[int] = frozenset()
+    seed: int = 0
+
+
+@dataclass
+class Completion:
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)  # After temperature, top-k and top-p, as verl asks of vLLM.
+    aborted: bool = False
+
+
+def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    configured = model.generation_config.eos_token_id
+    ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    return frozenset(token for token in ids if token is not None)
+
+
+@torch.inference_mode()
+def generate(
+    model: Any, requests: Sequence[Request], should_abort: Callable[[], bool] = lambda: False
+) -> list[Completion]:
+    """Each distinct prompt is read once, and a finished row leaves the batch at once."""
+    completions = [Completion() for _ in requests]
+    active = [
+        (request, completion, torch.Generator().manual_seed(request.seed))
+        for request, completion in zip(requests, completions, strict=True)
+    ]
+    prompts = list(dict.fromkeys(request.prompt_ids for request in requests))
+    tokens, mask = _pad_left(prompts)
+    rows = [prompts.index(request.prompt_ids) for request in requests]  # Of the batch, for each active request.
+    cache = None
+
+    while active and not should_abort():
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        output = model(
+            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
+        )
+        for row, (request, completion, random) in zip(rows, active, strict=True):
+            token, log_prob = _sample(output.logits[row, -1].float(), request, random)
+            completion.token_ids.append(token)
+            completion.log_probs.append(log_prob)
+
+        going_on = [index for index, (request, completion, _) in enumerate(active) if not _ended(request, completion)]
+        kept, cache = [rows[index] for index in going_on], output.past_key_values
+        if kept != list(range(len(mask))):
+            cache.reorder_cache(torch.tensor(kept, dtype=torch.long))
+        active, rows = [active[index] for index in going_on], list(range(len(going_on)))
+        tokens = torch.tensor([completion.token_ids[-1:] for _, completion, _ in active])
+        mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
+
+    for _, completion, _ in active:
+        completion.aborted = True
+    return completions
+
+
+def _ended(request: Request, completion: Completion) -> bool:
+    return completion.token_ids[-1] in request.stop_ids or len(completion.token_ids) >= request.max_tokens
+
+
+def _pad_left(prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
+    longest = max(map(len, prompts))
+    tokens = torch.tensor([(-1,) * (longest - len(prompt)) + prompt for prompt in prompts])
+    return tokens.clamp(min=0), (tokens >= 0).long()
+
+
+def _sample(logits: Tensor, request: Request, random: torch.Generator) -> tuple[int, float]:
+    if request.temperature == 0:
+        log_prob, best = logits.log_softmax(-1).max(-1)
+        return int(best), float(log_prob)
+    logits = logits / request.temperature
+    if 0 < request.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(request.top_k).values[-1], -torch.inf)
+    if request.top_p < 1:
+        ranked, order = logits.softmax(-1).sort(descending=True)
+        logits = logits.index_fill(0, order[1:][ranked.cumsum(-1)[:-1] >= request.top_p], -torch.inf)
+    log_probs = logits.log_softmax(-1)
+    # One uniform draw against the running sum is several times faster than torch.multinomial.
+    running = log_probs.exp().cumsum(-1, dtype=torch.float64)
+    draw = torch.rand((), generator=random, dtype=torch.float64) * running[-1]
+    token = int(torch.searchsorted(running, draw, right=True))
+    return token, float(log_probs[token])

@@ -1,0 +1,74 @@
+"""Compare a fast operation with its float64 reference, in values and gradients, on the device that will run it.
+
+Compiling for a GPU proves no numerics, so every worker does this before it trusts an operation.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from amdllm.kernels.attention import Attention, Packing, reference_attention
+from amdllm.kernels.head import Passes, fused_head, reference_head
+
+# Rounding alone stays under a third of these. A wrong index, mask or scale gives errors near 1.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+Operation = Callable[..., Sequence[Tensor]]
+
+
+class MismatchError(ArithmeticError):
+    pass
+
+
+def check_head(passes: Passes, width: int, dtype: torch.dtype, device: torch.device) -> None:
+    tokens, vocabulary = 37, 5000  # With the slices below: several blocks in a slice, and a ragged last one.
+    passes = replace(passes, slice_elements=tokens * 2304)
+    random = torch.Generator().manual_seed(0)
+    hidden = torch.randn(tokens, width, generator=random)
+    weight = torch.randn(vocabulary, width, generator=random) * width**-0.5
+    labels = torch.randint(vocabulary, (tokens,), generator=random).to(device)
+    scale = (1 + torch.rand(tokens, generator=random)).to(device)
+    _require_agreement(
+        lambda *inputs: fused_head(inputs[0], inputs[1], labels, scale, passes),
+        lambda *inputs: reference_head(inputs[0], inputs[1], labels, scale),
+        [hidden.to(device, dtype), weight.to(device, dtype)],
+    )
+
+
+def check_attention(
+    attention: Attention, heads: int, kv_heads: int, width: int, sliding: bool, dtype: torch.dtype, device: torch.device
+) -> None:
+    packing = Packing.of(torch.tensor([0, 1, 40, 190, 200], device=device))
+    random = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(200, n, width, generator=random).to(device, dtype) for n in (heads, kv_heads, kv_heads)]
+
+    def bind(function: Callable[..., Tensor], window: int | None) -> Operation:
+        return lambda *inputs: [function(*inputs, packing, 0.7 * width**-0.5, window)]
+
+    for window in (None, 5) if sliding else (None,):
+        _require_agreement(bind(attention, window), bind(reference_attention, window), inputs)
+
+
+def relative_errors(operation: Operation, reference: Operation, inputs: Sequence[Tensor]) -> list[float]:
+    """|actual - expected| / |expected| for each output, then for the gradient of each input."""
+    actual = _outputs_and_gradients(operation, inputs)
+    expected = _outputs_and_gradients(reference, [tensor.double() for tensor in inputs])
+    return [float((ours - exact).norm() / exact.norm()) for ours, exact in zip(actual, expected, strict=True)]
+
+
+def _require_agreement(operation: Operation, reference: Operation, inputs: Sequence[Tensor]) -> None:
+    tolerance = TOLERANCE[inputs[0].dtype]
+    for error in relative_errors(operation, reference, inputs):
+        if not error < tolerance:  # Written so that NaN fails.
+            raise MismatchError(f"it is {error:.1e} away from float64, and {tolerance:.0e} is allowed")
+
+
+@torch.enable_grad()
+def _outputs_and_gradients(operation: Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    outputs = operation(*inputs)
+    random = torch.Generator().manual_seed(1)
+    upstream = [torch.randn(output.shape, generator=random).to(output) for output in outputs]
+    return [tensor.detach().double() for tensor in (*outputs, *torch.autograd.grad(outputs, inputs, upstream))]

@@ -1,0 +1,51 @@
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from amdllm.kernels.attention import Packing, backends_for, reference_attention
+from amdllm.kernels.checks import MismatchError, check_attention
+
+
+def test_the_reference_is_causal_attention_within_each_sequence():
+    query, key, value = torch.randn(3, 9, 2, 8).unbind()
+    actual = reference_attention(query, key, value, Packing.of(torch.tensor([0, 4, 9])), 0.3, None)
+    for span in (slice(0, 4), slice(4, 9)):
+        alone = [tensor[span].transpose(0, 1) for tensor in (query, key, value)]
+        expected = scaled_dot_product_attention(*alone, is_causal=True, scale=0.3).transpose(0, 1)
+        torch.testing.assert_close(actual[span], expected)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(4, 4, 64), (28, 4, 128), (9, 3, 64)])
+def test_every_backend_matches_float64_with_and_without_a_window(heads, kv_heads, width, device):
+    backends = backends_for(device)
+    assert ("PyTorch varlen" in backends) == (device.type == "cuda")
+    for backend in backends.values():
+        check_attention(backend, heads, kv_heads, width, True, torch.bfloat16, device)
+
+
+def test_the_check_rejects_attention_that_leaks_between_sequences():
+    def leaking(query, key, value, packing, scale, window):
+        return reference_attention(query, key, value, Packing.of(packing.offsets[[0, -1]]), scale, window)
+
+    with pytest.raises(MismatchError):
+        check_attention(leaking, 2, 2, 16, False, torch.float32, torch.device("cpu"))
+
+
+def test_flash_attn_comes_first_where_installed_and_gets_its_own_arguments(monkeypatch):
+    """The stand-in follows flash-attn's documented signature, whose window does not count the token itself."""
+
+    def flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k, *, softmax_scale, causal, window_size):
+        assert causal and cu_q.dtype == cu_k.dtype == torch.int32 and max_q == max_k == cu_q.diff().max()
+        window = None if window_size[0] < 0 else window_size[0] + 1
+        return reference_attention(q, k, v, Packing.of(cu_q), softmax_scale, window)
+
+    stand_in = ModuleType("flash_attn")
+    stand_in.__spec__, stand_in.flash_attn_varlen_func = ModuleSpec("flash_attn", None), flash_attn_varlen_func
+    monkeypatch.setitem(sys.modules, "flash_attn", stand_in)
+    name, backend = next(iter(backends_for(torch.device("cuda")).items()))
+    assert name == "flash-attn"
+    check_attention(backend, 4, 2, 16, True, torch.float32, torch.device("cpu"))
