@@ -1,0 +1,140 @@
+"""Whether a log proves that a file from a folder was loaded, and if not, why not."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from amdllm.problems import Refusal
+from amdllm.tuned.folder import CONFIGS, FOLDER_VARIABLE, TunedFolder
+from amdllm.tuned.logs import Findings, Miss
+from amdllm.tuned.names import differences, is_tuned_name
+
+SGLANG_VARIABLE = "SGLANG_MOE_CONFIG_DIR"
+
+
+@dataclass(frozen=True)
+class Proof:
+    loaded: list[str]  # Paths, as the log has them.
+    causes: list[str]  # Of each file that was wanted and not taken from the folder.
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"loaded: {path}" for path in self.loaded] + [f"not loaded: {cause}" for cause in self.causes]
+        return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
+
+
+def prove(findings: Findings, folder: Path) -> Proof:
+    """`folder` need not exist here: the log may come from a container."""
+    place = _Place(folder)
+    faults = {path: _fault(place.local(path)) for path in findings.hits if place.holds(path)}
+    loaded = [str(path) for path, fault in faults.items() if not fault]
+    causes = [f"{path} was found, but no engine can load it: {fault}." for path, fault in faults.items() if fault]
+    causes += [_explain_hit(path, place) for path in findings.hits if path not in faults]
+    causes += [_explain_miss(miss, place) for miss in findings.misses]
+    if not loaded and not causes:
+        causes = [_explain_silence(findings)]
+    versions = {"vllm": findings.vllm_version} if findings.vllm_version else {}
+    warnings = list(place.tuned.staleness(versions)) if place.tuned else []
+    if place.folder.is_dir():
+        warnings += [f"{path.name} is no longer in the folder." for path in faults if not place.local(path).exists()]
+    return Proof(loaded, causes, warnings)
+
+
+class _Place:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder = folder.expanduser()
+        self.tuned: TunedFolder | None = None
+        with suppress(Refusal):
+            self.tuned = TunedFolder.read(folder, "--folder")
+        self._spellings = {Path(os.path.normpath(path)) for path in (folder, folder.absolute(), folder.resolve())}
+
+    def holds(self, path: PurePosixPath) -> bool:
+        parent = Path(os.path.normpath(path.parent))
+        if self.tuned and parent.name.startswith(self.tuned.copy_prefix):
+            return True
+        if parent.name.startswith("triton_") and parent.parent.name == CONFIGS:  # SGLang's layout.
+            root = parent.parent.parent
+            candidates = [parent, parent.parent, root, *([root.parent] if root.name == "sglang" else [])]
+        else:
+            candidates = [parent, *([parent.parent] if parent.name == CONFIGS else [])]
+        return any(spelling in self._spellings for each in candidates for spelling in (each, each.resolve()))
+
+    def local(self, path: PurePosixPath) -> Path:
+        """Of a path that it holds."""
+        is_copy = self.tuned and path.parent.name.startswith(self.tuned.copy_prefix)
+        return self.tuned.path / path.name if self.tuned and is_copy else Path(path)
+
+    def names(self, engine: str) -> list[str]:
+        def paths() -> Iterator[Path]:
+            if engine == "SGLang":
+                for pattern in (f"sglang/{CONFIGS}/triton_*/*", f"{CONFIGS}/triton_*/*", "triton_*/*"):
+                    yield from self.folder.glob(pattern)
+            yield from (self.tuned.path if self.tuned else self.folder).glob("*")
+
+        return [path.name for path in paths() if is_tuned_name(path.name)]
+
+
+def _fault(file: Path) -> str | None:
+    """The engines log a file before they read it."""
+    try:
+        for key in json.loads(file.read_text(encoding="utf-8")).keys() - {"triton_version"}:
+            int(key)
+    except OSError:
+        return None
+    except (ValueError, AttributeError) as cause:
+        return f"it is not a JSON object of batch sizes ({cause})"
+    return None
+
+
+def _explain_hit(path: PurePosixPath, place: _Place) -> str:
+    engine = "SGLang" if path.parent.name.startswith("triton_") else "vLLM"
+    mismatch = _mismatch(path.name, place, engine)
+    return f"{engine} took {path} instead. {mismatch or _not_pointed(place, engine)}"
+
+
+def _explain_miss(miss: Miss, place: _Place) -> str:
+    wanted = miss.paths[0].name
+    folders = [place.local(path).parent.resolve() for path in miss.paths if place.holds(path)]
+    # vLLM looks in no subfolder, so a tuning run is not the same to it as that run's configs/.
+    looked_there = place.tuned.path in folders if place.tuned and miss.engine == "vLLM" else bool(folders)
+    reasons = [] if looked_there else [_not_pointed(place, miss.engine)]
+    if mismatch := _mismatch(wanted, place, miss.engine):
+        reasons.append(mismatch)
+    elif looked_there:
+        reasons.append("The folder did not hold that file on the worker's node when the engine started.")
+    return " ".join([f"{miss.engine} wanted {wanted} and used its default.", *reasons])
+
+
+def _not_pointed(place: _Place, engine: str) -> str:
+    if engine == "SGLang":
+        return f"{SGLANG_VARIABLE} must name this folder in the worker, or the sglang/ of a tuning run."
+    return f"{FOLDER_VARIABLE} must be {place.tuned.path if place.tuned else place.folder} in the worker."
+
+
+def _mismatch(wanted: str, place: _Place, engine: str) -> str | None:
+    names = place.names(engine)
+    if not names:
+        return f"{place.folder} {'holds no tuned file' if place.folder.is_dir() else 'is no folder on this machine'}."
+    if wanted in names:
+        return None
+    nearest = min(names, key=lambda name: len(differences(wanted, name)))
+    return f"The nearest file is {nearest}: {'; '.join(differences(wanted, nearest)) or 'it is spelt otherwise'}."
+
+
+def _explain_silence(findings: Findings) -> str:
+    if others := [backend for backend in findings.backends if "TRITON" not in backend.upper()]:
+        remedy = "VLLM_ROCM_USE_AITER_MOE=0 or " if "AITER" in others[0].upper() else ""
+        return f"The {others[0]} back end ran the experts, and reads no tuned file. Use {remedy}--moe-backend triton."
+    if findings.backends:
+        return (
+            "Triton's back end was chosen and looked for no file, as happens under VLLM_BATCH_INVARIANT=1, "
+            "which verl's full_determinism sets."
+        )
+    hidden = "" if findings.shows_info else "It has no INFO line of vLLM's, so set VLLM_LOGGING_LEVEL=INFO. "
+    return (
+        f"The log does not mention a MoE config. {hidden}A dense model, AITER's MoE (VLLM_ROCM_USE_AITER_MOE) and "
+        "VLLM_BATCH_INVARIANT=1 all leave such a log."
+    )
