@@ -1,0 +1,1 @@
+"""Starting, joining and leaving a Ray cluster."""

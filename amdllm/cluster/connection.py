@@ -1,0 +1,121 @@
+"""Join the cluster that a job names, or start one that keeps to this machine."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from urllib.parse import urlsplit
+
+from omegaconf import DictConfig, OmegaConf
+
+from amdllm.cluster.internals import job_id_of_this_process, no_metadata_query
+from amdllm.cluster.processes import ending_descendants, uninterrupted
+from amdllm.problems import first_line, refusal
+
+# Ray reads these when it is imported, so this module imports it late.
+DRIVER_ENV = {
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray's hook crashes verl's workers.
+}
+EMBEDDED_ENV = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this is what binds Ray to loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_worker_prestart": "0",  # Every actor has an environment of its own, so none could use such a worker.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+def cluster_address(config: DictConfig, shell: Mapping[str, str] = os.environ) -> str | None:
+    """None when there is no cluster to join. `ray job submit` sets RAY_ADDRESS."""
+    address = config.cluster.address or config.ray_kwargs.ray_init.get("address") or shell.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
+def connected(config: DictConfig, env_changes: Mapping[str, str | None]) -> AbstractContextManager[None]:
+    """The cluster that this process has joined, or else an embedded one for the block."""
+    is_joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return nullcontext() if is_joined else embedded(config, env_changes)
+
+
+@contextmanager
+def joined(address: str, config: DictConfig) -> Iterator[None]:
+    _require_listener(address)
+    _change_env(DRIVER_ENV)
+    options = {key: value for key, value in _init_options(config).items() if key not in ("num_cpus", "num_gpus")}
+    with _disconnecting():
+        try:
+            _init(options | {"address": address})
+        except (ConnectionError, RuntimeError, ValueError) as cause:
+            message = f"The Ray cluster at {address} cannot be joined: {first_line(cause)}"
+            raise refusal(message, "cluster.address", fix="cluster.address=local starts one here") from None
+        yield
+
+
+@contextmanager
+def embedded(config: DictConfig, env_changes: Mapping[str, str | None]) -> Iterator[None]:
+    with tempfile.TemporaryDirectory(prefix="amdllm-") as rendezvous:
+        _change_env({**DRIVER_ENV, **EMBEDDED_ENV, **env_changes, "AMDLLM_RENDEZVOUS_DIR": rendezvous})
+        with ending_descendants(), _disconnecting():
+            with no_metadata_query(), job_id_of_this_process():
+                _init({"include_dashboard": False} | _init_options(config) | {"address": "local"})
+            yield
+
+
+def _init(options: dict[str, Any]) -> None:
+    import ray
+
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    ray.init(**options)
+    signal.signal(signal.SIGTERM, on_terminate)  # Ray installs a handler of its own.
+
+
+@contextmanager
+def _disconnecting() -> Iterator[None]:
+    import ray
+
+    try:
+        yield
+    finally:
+        with uninterrupted():
+            ray.shutdown()
+
+
+def _change_env(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _init_options(config: DictConfig) -> dict[str, Any]:
+    """Variables are left out: a job may not share one with its driver, so they go to the trainer's actor instead."""
+    options: Any = OmegaConf.to_container(config.ray_kwargs.ray_init, resolve=True)
+    (options.get("runtime_env") or {}).pop("env_vars", None)
+    return {"logging_level": logging.ERROR} | {key: value for key, value in options.items() if value not in (None, {})}
+
+
+def _require_listener(address: str) -> None:
+    """Ray would retry for minutes."""
+    if address == "auto":
+        return
+    if address.startswith(("http://", "https://")):
+        fix = f"ray job submit --address {address} -- python -m amdllm.train ..., or cluster.address=HOST:6379"
+        raise refusal(f"{address} is a dashboard, which takes jobs but no driver.", "cluster.address", fix=fix)
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError("it is not HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
+    except (OSError, ValueError) as cause:
+        fix = "cluster.address=HOST:6379 of a running head node, or cluster.address=local to start one here"
+        raise refusal(f"No Ray cluster answers at {address}: {cause}.", "cluster.address", fix=fix) from None

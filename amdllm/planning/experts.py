@@ -1,0 +1,60 @@
+"""The MoE layer that a job's rollout runs on each rank."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from amdllm.config.schema import require_choice
+from amdllm.planning.draft import ROLLOUT, Draft
+from amdllm.planning.models import ModelNotFoundError, fetch_config
+from amdllm.planning.paths import expanded
+from amdllm.problems import reading_fault, refusal
+from amdllm.tuned.shapes import MoeShape, shard, whole_layer
+
+ROLLOUT_DTYPES = {"bfloat16": "bfloat16", "float16": "float16", "half": "float16"}
+VERL_FP8 = {"dtype": "fp8", "block_shape": [128, 128]}  # What rollout.quantization=fp8 turns the weights into.
+
+
+def rollout_layout(draft: Draft) -> tuple[int, bool]:
+    """The ranks that share a layer, and whether they hold whole experts."""
+    ranks = draft[f"{ROLLOUT}.tensor_model_parallel_size"] * draft[f"{ROLLOUT}.data_parallel_size"]
+    by_engine = draft[f"{ROLLOUT}.engine_kwargs.vllm.enable_expert_parallel"]
+    return ranks, bool(by_engine or draft[f"{ROLLOUT}.expert_parallel_size"] > 1)
+
+
+def moe_shape(draft: Draft, model: str, ranks: int, expert_parallel: bool) -> MoeShape:
+    given = {key: value for key, value in draft["tune"].items() if value is not None}
+    if draft[f"{ROLLOUT}.quantization"]:
+        require_choice(draft.config, f"{ROLLOUT}.quantization", ("fp8",))
+        if str(given.get("dtype", "fp8")).lower() in ("fp8", "fp8_w8a8"):
+            given = VERL_FP8 | given
+    config = _model_config(model)
+    if draft.is_given(key := f"{ROLLOUT}.dtype") and draft[key] != "auto":
+        require_choice(draft.config, key, tuple(ROLLOUT_DTYPES))
+        config = _with_dtype(config, ROLLOUT_DTYPES[draft[key]])
+    return shard(whole_layer(config, given, model), ranks, expert_parallel)
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    inner = {key: _with_dtype(value, dtype) for key, value in config.items() if key.endswith("text_config")}
+    return {**config, **inner, "dtype": dtype}
+
+
+def _model_config(model: str) -> Mapping[str, Any]:
+    path, fix = expanded(model, "model"), "model= a hub name in reach, a folder with config.json, or that file"
+    if not path.exists():
+        if model.endswith(".json"):
+            raise refusal(f"{model} does not exist.", "model", fix=fix)
+        try:
+            path = fetch_config(model)
+        except ModelNotFoundError as cause:
+            raise refusal(str(cause), "model", fix=fix) from None
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as cause:
+        message = f"{path} cannot be read as JSON: {reading_fault(cause)}."
+        raise refusal(message, "model", fix=fix) from None
+    if not isinstance(config, dict):
+        raise refusal(f"{path} is not a JSON object.", "model", fix=fix)
+    return config

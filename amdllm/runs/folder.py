@@ -1,0 +1,125 @@
+"""What every run folder has: a lock, a log, and run.json."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from amdllm import __version__
+from amdllm.files import write_text
+from amdllm.hardware.variables import redact
+from amdllm.planning.site import Site
+from amdllm.problems import Refusal, first_line, refusal
+
+FORMAT = 1
+ANOTHER_FOLDER = "run.dir=ANOTHER_FOLDER"
+
+
+class RunFolder:
+    kind: ClassVar[str]
+    own_names: ClassVar[tuple[str, ...]]  # Beside those that every kind writes.
+
+    def __init__(self, plan: Any) -> None:
+        self.plan = plan
+        self.path = Path(plan.config.run.dir)
+        self.log = self.path / "logs" / f"{self.kind}.log"
+        self.is_new = not (self.path / "run.json").exists()
+        self.state = self._first_state() if self.is_new else self._stored_state()
+
+    @classmethod
+    @contextmanager
+    def open(cls, plan: Any) -> Iterator[Self]:
+        """Hold the folder, and leave in run.json how the block ended."""
+        with ExitStack() as stack:
+            try:
+                Path(plan.config.run.dir).mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(Path(plan.config.run.dir, ".lock"), timeout=0))
+                run = cls(plan)
+                before = dict(run.state)
+                run.state.pop("error", None)
+                run.update(status="running", name=plan.name, model=redact(plan.model), amdllm=__version__)
+                run.log.parent.mkdir(exist_ok=True)
+                run.log.touch()
+                run.begin()
+            except Timeout:
+                raise refusal(f"Another run is using {plan.config.run.dir}.", "run.dir", fix=ANOTHER_FOLDER) from None
+            except (OSError, ValueError) as cause:
+                message = f"{plan.config.run.dir} cannot be used as a run folder: {first_line(cause)}"
+                raise refusal(message, "run.dir", fix=ANOTHER_FOLDER) from None
+            try:
+                yield run
+            except KeyboardInterrupt as interrupt:
+                run.update(status="interrupted")
+                interrupt.add_note(f"add run.dir={run.path} to go on from what it has saved")
+                raise
+            except Exception as cause:
+                if isinstance(cause, Refusal) and not run.is_new:
+                    run.write_json("run.json", before)
+                else:
+                    run.update(status="failed", error=redact(first_line(cause)))
+                raise
+            run.update(status="finished")
+
+    def begin(self) -> None:
+        """Write what is known before any work starts."""
+
+    def require_same(self, subject: Mapping[str, Any]) -> None:
+        """Refuse to mix the results of two different jobs."""
+        subject = redact(subject)
+        stored = self.state.setdefault("subject", subject)
+        if changes := [
+            f"{key} is {value}, not {stored.get(key)}" for key, value in subject.items() if stored.get(key) != value
+        ]:
+            message = f"{self.path} holds the results of another job: here {', '.join(changes)}."
+            raise refusal(message, "run.dir", fix=ANOTHER_FOLDER)
+
+    def update(self, **changes: Any) -> None:
+        self.state |= {**changes, "updated": _now()}
+        self.write_json("run.json", self.state)
+
+    def write_json(self, name: str, content: Any) -> None:
+        write_text(self.path / name, json.dumps(content, indent=2) + "\n")
+
+    def write_config(self, config: Any) -> None:
+        write_text(self.path / "config.yaml", yaml.safe_dump(redact(config), sort_keys=False, allow_unicode=True))
+
+    def write_environment(self, site: Site | None, env: Mapping[str, str], workers: list[dict[str, Any]]) -> None:
+        platform = site.platform if site else "cpu"
+        nodes = [
+            {
+                "name": node.name,
+                "gpus": 0 if platform == "cpu" else gpus,
+                "cores": node.cores,
+                "versions": node.versions,
+            }
+            for node, gpus in (zip(site.nodes, site.gpus, strict=True) if site else ())
+        ]
+        environment = {"platform": platform, "nodes": nodes, "env": env, "workers": workers}
+        self.write_json("environment.json", redact(environment))
+
+    def _first_state(self) -> dict[str, Any]:
+        if taken := [
+            name for name in ("config.yaml", "environment.json", *self.own_names) if (self.path / name).exists()
+        ]:
+            message = f"{self.path} is not a run folder, and a run would overwrite its {taken[0]}."
+            raise refusal(message, "run.dir", fix=ANOTHER_FOLDER)
+        return {"format": FORMAT, "kind": self.kind, "step": 0, "created": _now()}
+
+    def _stored_state(self) -> dict[str, Any]:
+        state = json.loads((self.path / "run.json").read_text(encoding="utf-8"))
+        if not isinstance(state, dict) or state.get("format") != FORMAT:
+            message = f"{self.path / 'run.json'} is not in format {FORMAT}, the newest that this amdllm reads."
+            raise refusal(message, "run.dir", fix=f"upgrade amdllm, or {ANOTHER_FOLDER}")
+        if state.get("kind") != self.kind:
+            message = f"{self.path} belongs to `amdllm {state.get('kind')}`, not to `amdllm {self.kind}`."
+            raise refusal(message, "run.dir", fix=ANOTHER_FOLDER)
+        return state
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,102 @@
+"""What is printed before a run and after it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from amdllm.planning.plan import Plan
+from amdllm.problems import Problem
+from amdllm.runs.metrics import REWARD
+from amdllm.runs.training import TrainingRun
+
+WINDOW = 5  # Steps over which the first and the last reward are averaged.
+ANSWER_CHARACTERS = 200
+
+
+def print_plan(console: Console, plan: Plan) -> None:
+    trainer, data, rollout = plan.config.trainer, plan.config.data, plan.config.actor_rollout_ref.rollout
+    site = plan.site
+    ranks = f"{trainer.nnodes} x {trainer.n_gpus_per_node} {'rank' if site.platform == 'cpu' else 'GPU'}"
+    length = (
+        f"{trainer.total_training_steps} steps" if trainer.total_training_steps else f"{trainer.total_epochs} epochs"
+    )
+    algorithm = plan.config.algorithm.adv_estimator
+    lines = {
+        "train": f"{'PPO' if algorithm == 'gae' else algorithm.upper()} on {plan.model}, {length}",
+        "step": f"{data.train_batch_size} prompts x {rollout.n} answers of up to {data.max_response_length} tokens",
+        "on": f"{site.platform}, {ranks} ({site.how}); {rollout.name} generates",
+        "workarounds": ", ".join(entry.name for entry in plan.workarounds) or "none apply",
+        "run folder": plan.config.run.dir,
+    }
+    print_lines(console, lines, plan.problems)
+
+
+def print_lines(console: Console, lines: Mapping[str, str], problems: Sequence[Problem] = ()) -> None:
+    for label, text in lines.items():
+        console.print(f"{label:<12}{text}")
+    for problem in problems:
+        console.print(str(problem), style="red" if problem.severity == "error" else "yellow")
+
+
+def print_plan_details(console: Console, plan: Plan) -> None:
+    document = plan.as_json()
+    console.print("Derived settings", style="bold")
+    for derived in document["derived"]:
+        value = derived["value"] if isinstance(derived["value"], str) else json.dumps(derived["value"])
+        console.print(f"  {derived['key']}={value}  # {derived['reason']}")
+    console.print("\nThe workers' environment", style="bold")
+    for name, value in document["env"].items():
+        console.print(f"  {name}={value}  # {plan.env[name].owner}")
+    console.print()
+
+
+def result_of(run: TrainingRun) -> dict[str, Any]:
+    rewards = [row[REWARD] for row in run.metrics.rows if row.get(REWARD) is not None]
+    window = min(WINDOW, max(len(rewards) // 2, 1))
+    return {
+        "status": run.state["status"],
+        "step": run.state["step"],
+        "run_dir": str(run.path),
+        "model": str(run.model) if run.model.exists() else None,
+        "reward": {"first": fmean(rewards[:window]), "last": fmean(rewards[-window:]), "steps": window}
+        if rewards
+        else None,
+    }
+
+
+def print_result(console: Console, run: TrainingRun) -> None:
+    if count := run.plan.config.run.show_answers:
+        _print_answers(console, run.plan.config.trainer.validation_data_dir, count)
+    result = result_of(run)
+    if reward := result["reward"]:
+        steps = "step" if reward["steps"] == 1 else f"{reward['steps']} steps"
+        console.print(f"reward      {reward['first']:.2f} over the first {steps}, {reward['last']:.2f} over the last")
+    if result["model"]:
+        console.print(f"model       {result['model']}")
+
+
+def _print_answers(console: Console, folder: str | None, count: int) -> None:
+    dumps = sorted(Path(folder).glob("[0-9]*.jsonl"), key=lambda path: int(path.stem)) if folder else []
+    if len(dumps) < 2:
+        return
+    before, after = _answers(dumps[0]), _answers(dumps[-1])
+    table = Table("prompt", f"before (step {dumps[0].stem})", f"after (step {dumps[-1].stem})")
+    for prompt in sorted(before.keys() & after.keys())[:count]:
+        table.add_row(*(_tail(text) for text in (prompt, before[prompt], after[prompt])))
+    console.print(table, soft_wrap=False)
+
+
+def _answers(dump: Path) -> dict[str, str]:
+    with dump.open(encoding="utf-8") as file:
+        return {row["input"]: row["output"] for row in map(json.loads, file)}
+
+
+def _tail(text: str) -> str:
+    """Models can write escape codes, which must not reach the terminal."""
+    text = "".join(character if character.isprintable() else " " for character in text).strip()
+    return text if len(text) <= ANSWER_CHARACTERS else f"...{text[-ANSWER_CHARACTERS:]}"
