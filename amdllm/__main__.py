@@ -1,0 +1,35 @@
+"""RLHF and kernel tuning on AMD Instinct GPUs.
+
+usage: amdllm VERB [key=value ...]
+
+  train   PPO, GRPO and verl's other algorithms
+  plan    what `train` would check and derive, without starting Ray
+  tune    find vLLM's best fused-MoE configs for a model
+  verify  prove from a log that a tuned file was loaded
+  ab      compare vLLM's throughput with and without tuned files
+
+  amdllm train +recipe=grpo_tiny
+  amdllm VERB --help
+"""
+
+import importlib
+import sys
+
+from amdllm import __version__
+
+VERBS = ("train", "plan", "tune", "verify", "ab")
+
+
+def main() -> int:
+    verb, *words = sys.argv[1:] or ["--help"]
+    if verb in VERBS:
+        return importlib.import_module(f"amdllm.{verb}").main(words)
+    if verb in ("-h", "--help", "--version"):
+        print(__version__ if verb == "--version" else __doc__.strip())
+        return 0
+    print(f"error: There is no command '{verb}'.\n  fix: amdllm {'|'.join(VERBS)} ...", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

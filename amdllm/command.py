@@ -1,0 +1,68 @@
+"""What every command does alike: help, output, signals and exit status."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from rich.console import Console
+
+from amdllm.problems import Refusal, RunFailure, refusal
+
+DONE, FAILED, REFUSED, INTERRUPTED = 0, 1, 2, 130
+
+
+class Output:
+    """Text for people, or with `output=json` one document on stdout and the text on stderr."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+
+    def console(self) -> Console:
+        """On a descriptor of its own, so that it keeps the terminal while the standard ones go to a log."""
+        stream = sys.stderr if self.as_json else sys.stdout
+        file = os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace")
+        return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def document(self, content: Any) -> None:
+        if self.as_json:
+            print(json.dumps(content, indent=2))
+
+
+class FileArguments(argparse.ArgumentParser):
+    """For the commands that take files and flags instead of Hydra's keys."""
+
+    def __init__(self, verb: str) -> None:
+        super().__init__(prog=f"amdllm {verb}", add_help=False)
+        self.add_argument("--json", action="store_true")
+
+    def error(self, message: str) -> NoReturn:
+        raise refusal(f"{message[0].upper()}{message[1:]}.", fix=self.format_usage().removeprefix("usage:").strip())
+
+
+def run_command(command: Callable[[Sequence[str], Output], int], usage: str, words: Sequence[str] | None) -> int:
+    words = sys.argv[1:] if words is None else words
+    if {"-h", "--help"} & set(words):
+        print(usage.strip())
+        return DONE
+    output = Output(as_json=any(word.lstrip("+") in ("output=json", "--json") for word in words))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        return command(words, output)
+    except Refusal as refused:
+        print(refused, file=sys.stderr)
+        output.document({"status": "refused", "problems": [asdict(problem) for problem in refused.problems]})
+        return REFUSED
+    except RunFailure as failure:
+        print(f"failed: {failure}", file=sys.stderr)
+        output.document({"status": "failed", "error": str(failure)})
+        return FAILED
+    except KeyboardInterrupt as interrupt:
+        print(*("interrupted", *getattr(interrupt, "__notes__", ())), sep=": ", file=sys.stderr)
+        output.document({"status": "interrupted"})
+        return INTERRUPTED

@@ -1,0 +1,1 @@
+"""verl's trainer and engines, extended through their registries."""

@@ -1,0 +1,1 @@
+"""What verl lacks to train without a GPU."""

@@ -1,0 +1,49 @@
+"""Every use of a private name of verl or transformers. tests/training/test_internals.py fails when one changes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+
+def register_rollout_adapter(name: str, qualified_class_name: str) -> None:
+    """verl has a public registry for rollout replicas, but none for their worker-side adapters."""
+    from verl.workers.rollout.base import _ROLLOUT_REGISTRY
+
+    _ROLLOUT_REGISTRY[name, "async"] = qualified_class_name
+
+
+def publish_server(replica: Any, server: Any, address: str) -> None:
+    """verl's server manager reads a replica's handle and address from protected attributes."""
+    replica.servers, replica._server_handle, replica._server_address = [server], server, address
+
+
+@contextmanager
+def attention_implementation(hf_config: Any, name: str) -> Iterator[None]:
+    """Have verl load its model with this attention.
+
+    transformers keeps the choice in a private attribute, and verl's loader of critics asks for flash-attn regardless.
+    """
+    from transformers import AutoModelForTokenClassification
+    from verl.utils import model
+
+    def load_critic(local_path: str, torch_dtype: Any, model_config: Any, trust_remote_code: bool) -> Any:
+        return AutoModelForTokenClassification.from_pretrained(
+            local_path, dtype=torch_dtype, config=model_config, trust_remote_code=trust_remote_code
+        )
+
+    hf_config._attn_implementation = name
+    loader = model.load_valuehead_model if name == "flash_attention_2" else load_critic
+    with mock.patch.object(model, "load_valuehead_model", loader):
+        yield
+
+
+class NoPinnedOffload:
+    """verl offloads every forward-only model to pinned memory, which exists only beside an accelerator."""
+
+    engine_config: Any
+
+    def _build_fsdp_module(self, module: Any) -> Any:
+        with mock.patch.object(self, "engine_config", replace(self.engine_config, forward_only=False)):
+            return super()._build_fsdp_module(module)  # type: ignore[misc]

@@ -1,0 +1,33 @@
+"""Loaded by verl in every process of a run, through VERL_USE_EXTERNAL_MODULES."""
+
+import importlib
+import os
+from pathlib import Path
+
+import ray
+
+from amdllm.hardware.masks import settle_masks_if_planned
+
+on_cpu = os.environ.get("VERL_PLATFORM") == "cpu"
+# vLLM's child processes load verl too, but are no Ray workers.
+in_ray_worker = ray.is_initialized()
+in_training_worker = in_ray_worker and os.environ.get("WG_BACKEND") == "ray"
+
+if in_ray_worker:
+    settle_masks_if_planned(os.environ)
+
+if in_training_worker and (folder := os.environ.get("AMDLLM_RENDEZVOUS_DIR")):
+    # torch's TCP store listens on every interface, whatever address it is given.
+    os.environ.setdefault("DIST_INIT_METHOD", f"file://{Path(folder, os.environ['MASTER_PORT'])}")
+
+if on_cpu:
+    importlib.import_module("amdllm.training.cpu.platform")
+
+# Engines take seconds to import, and only training workers build one.
+if in_training_worker:
+    importlib.import_module("amdllm.training.cpu.engine" if on_cpu else "amdllm.training.engine")
+    if on_cpu:
+        from verl.utils.distributed import initialize_global_process_group_ray
+
+        # verl would ask for "cpu:gloo,cpu:gloo", which torch refuses. It leaves an existing group alone.
+        initialize_global_process_group_ray(backend="gloo")

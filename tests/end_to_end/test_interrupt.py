@@ -1,0 +1,70 @@
+"""AMD's verl command line, shrunk to two CPU ranks: stopped with Ctrl-C, then resumed."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from amdllm.runs.metrics import read_metrics
+from tests.support.commands import SHELL, Run, command, log_tail, train
+from tests.support.isolation import Watch
+from tests.support.published import AMD_GRPO
+
+SHRUNK = """
+    A.model.path=builtin:tiny data.train_files=builtin:tiny-train data.val_files=builtin:tiny-test
+    reward.custom_reward_function.path=pkg://amdllm.rewards.tiny platform=cpu trainer.n_gpus_per_node=2
+    data.train_batch_size=8 data.max_prompt_length=16 data.max_response_length=3 A.actor.optim.lr=3e-3
+    A.actor.ppo_mini_batch_size=4 A.actor.ppo_micro_batch_size_per_gpu=5 A.ref.log_prob_micro_batch_size_per_gpu=10
+    A.rollout.log_prob_micro_batch_size_per_gpu=10 A.rollout.name=transformers A.rollout.tensor_model_parallel_size=1
+    trainer.save_freq=2
+""".replace("A.", "actor_rollout_ref.").split()
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    folder, watch = tmp_path_factory.mktemp("run"), Watch()
+    words = command("train", *AMD_GRPO, *SHRUNK, f"run.dir={folder}")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(words, env=SHELL | watch.env, start_new_session=True, **pipes)
+    deadline = time.monotonic() + 600
+    while len(read_metrics(folder / "metrics.jsonl")) < 4 and process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.2)
+    watch.sample()
+    for _ in range(2):  # As a terminal does, to the whole group, and from an impatient user.
+        os.killpg(process.pid, signal.SIGINT)
+        time.sleep(0.3)
+    run = Run(folder, *process.communicate(timeout=120))
+    assert process.returncode == 130, run.stderr + log_tail(folder)
+    return SimpleNamespace(run=run, state=run.json("run.json"), rows=run.metrics, watch=watch, left=watch.processes())
+
+
+@pytest.fixture(scope="module")
+def resumed(stopped):
+    return train(stopped.run.folder, *AMD_GRPO, *SHRUNK, "trainer.total_training_steps=7", "output=json")
+
+
+def test_ctrl_c_leaves_no_process_and_says_how_to_go_on(stopped):
+    assert len(stopped.watch.seen) > 10 and stopped.left == []
+    assert stopped.watch.exposed() == set()
+    assert stopped.state["status"] == "interrupted"
+    assert f"run.dir={stopped.run.folder}" in stopped.run.stderr and "Traceback" not in stopped.run.stderr
+
+
+def test_the_same_folder_resumes_with_each_step_once(stopped, resumed):
+    assert "resumed from step" in resumed.stderr
+    assert [row["step"] for row in resumed.metrics] == list(range(8))
+    assert resumed.metrics[1] == stopped.rows[1]
+    result = json.loads(resumed.stdout)
+    assert (result["status"], result["step"], result["model"]) == ("finished", 7, f"{resumed.folder}/model")
+
+
+def test_two_ranks_and_a_reference_train_on_the_tuned_path(resumed):
+    assert max(resumed.series("training/rollout_probs_diff_max")) < 1e-4
+    assert min(resumed.series("actor/kl_loss")) > 0 and set(resumed.series("actor/lr")) == {3e-3}
+    trainers = resumed.workers("trainer")
+    assert [trainer["rank"] for trainer in trainers] == [0, 1]
+    assert {engine["path"]["head"] for trainer in trainers for engine in trainer["engines"].values()} == {"fused"}

@@ -1,0 +1,32 @@
+from contextlib import nullcontext
+
+from amdllm.runs.events import Metrics, Ready
+from amdllm.runs.training import TrainingRun
+from amdllm.training import driver
+from tests.support.commands import Run
+from tests.support.experts import write_config
+from tests.support.plans import qwen_plan
+
+NAME = "E=128,N=384,device_name=AMD_Instinct_MI300X.json"
+
+
+def test_each_start_reports_from_its_own_log_whether_the_rollout_loaded_the_file(tmp_path, monkeypatch):
+    (tmp_path / NAME).write_text('{"1": {"BLOCK_SIZE_M": 16}}')
+    monkeypatch.setattr(driver, "delivered", lambda *_: nullcontext())
+
+    def start(line):
+        def events(plan):
+            with run.log.open("a") as log:
+                print(line.format(plan.env_values()["VLLM_TUNED_CONFIG_FOLDER"]), file=log)
+            yield from (Ready(0, 2, []), Metrics(1, {}), Metrics(2, {}))
+
+        monkeypatch.setattr(driver, "_events", events)
+        plan = qwen_plan(f"model={write_config(tmp_path / 'm')}", f"tuning_run={tmp_path}", f"run.dir={tmp_path}/run")
+        with TrainingRun.open(plan) as run:
+            for event in driver._events_with_proof(plan, plan.delivery, run):
+                run.record(event)
+        return Run(run.path).json("run.json")["tuned_files"]
+
+    assert start(f"INFO Using configuration from {{}}/{NAME} for MoE layer.")["loaded"][0].endswith(NAME)
+    second = start("INFO Using ROCm AITER Unquantized MoE backend out of potential backends")
+    assert second["loaded"] == [] and "AITER" in second["causes"][0]
