@@ -1,0 +1,58 @@
+"""Find the best configs of vLLM's fused-MoE kernel for a model, on every GPU in reach.
+
+usage: python -m amdllm.tune [+recipe=NAME_OR_FILE] [key=value ...]
+
+  python -m amdllm.tune +recipe=grpo_qwen3_moe          the layout of its rollout
+  python -m amdllm.tune model=Qwen/Qwen3-30B-A3B tune.tp=2 run.dir=tuned
+
+  tune.tp=N, tune.expert_parallel=true   the ranks that share a layer, and how
+  tune.trials=40                         candidates for each batch size
+  tune.budget_s=SECONDS                  a limit on the time, instead or as well
+  tune.dry_run=true platform=mi300x      show the shape and the file's name
+  tune.replay=FILE                       search recorded timings, with no GPU
+  cluster.address=HOST:PORT              a running Ray cluster
+  run.dir=FOLDER                         the same folder again resumes
+
+`train` and `ab` take the result as tuning_run=FOLDER.
+"""
+
+import sys
+from collections.abc import Sequence
+
+from amdllm.cluster.survey import survey
+from amdllm.command import DONE, Output, run_command
+from amdllm.config.compose import compose_job
+from amdllm.planning.tuning import plan_tuning
+from amdllm.runs.bar import show_bar
+from amdllm.runs.capture import output_to
+from amdllm.runs.tuning import TuningRun, print_tuning_plan, print_tuning_result
+from amdllm.tuning.dry_run import describe
+
+
+def run_tuning(words: Sequence[str], output: Output) -> int:
+    job, console = compose_job(words, needs_verl=False), output.console()
+    with survey(job.config) as nodes:
+        plan = plan_tuning(job, nodes)
+        plan.refuse_if_broken()
+        if plan.config.tune.dry_run:
+            description = describe(plan)
+            print_tuning_plan(console, plan, description["files"])
+            output.document(description)
+            return DONE
+        from amdllm.tuning.driver import tune  # It imports numpy, which --help and a dry run can do without.
+
+        with TuningRun.open(plan) as run:
+            print_tuning_plan(console, plan)
+            with output_to(run.log), show_bar(console) as bar:
+                files = tune(plan, run, bar)
+    print_tuning_result(console, run, files)
+    output.document({"status": "finished", "run_dir": str(run.path), "files": files})
+    return DONE
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    return run_command(run_tuning, __doc__, words)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

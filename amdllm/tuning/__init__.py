@@ -1,0 +1,1 @@
+"""Searching kernel configs on a pool of Ray actors."""

@@ -1,0 +1,1 @@
+"""Real vLLM engines with and without tuned files, in turns."""

@@ -1,0 +1,154 @@
+"""Run the arms in turns on one node, and check from each log that it ran what it stands for."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from amdllm.cluster.connection import connected
+from amdllm.cluster.delivery import delivered
+from amdllm.files import write_text
+from amdllm.hardware.devices import family
+from amdllm.hardware.masks import settle_masks_if_planned
+from amdllm.hardware.node import Node
+from amdllm.planning.delivery import Delivery
+from amdllm.planning.site import Site
+from amdllm.planning.tuning import TuningPlan
+from amdllm.problems import RunFailure
+from amdllm.runs.bar import Bar
+from amdllm.runs.tuning import AbRun
+from amdllm.tuned.folder import FOLDER_VARIABLE
+from amdllm.tuned.logs import read_logs
+from amdllm.tuned.proof import prove
+from amdllm.tuning.ab.interval import Ratio
+
+START_TIMEOUT_S = 3600
+STOCK, TUNED, AITER = "stock", "tuned", "aiter"
+
+
+@dataclass(frozen=True)
+class Arm:
+    env: dict[str, str | None]  # None means unset.
+    moe_backend: str
+
+
+def compare(plan: TuningPlan, delivery: Delivery, run: AbRun, bar: Bar) -> dict[str, Any]:
+    site, rounds = plan.site, plan.config.ab.rounds
+    assert site, "an A/B is planned only where there are GPUs"
+    arms = _arms(site, delivery)
+    run.require_same({"files": delivery.source.copy_prefix, **_request(plan, arms[STOCK]), "nodes": _hardware(site)})
+    rates: dict[str, list[float]] = {name: run.state.get("tokens_per_s", {}).get(name, []) for name in arms}
+    with connected(plan.config, plan.ray_start_env), delivered(delivery, site):
+        start_engine = _engine_starter(plan, site)
+        for round_ in range(rounds):
+            for name in list(arms)[:: -1 if round_ % 2 else 1]:  # A drift then favours no arm.
+                if name in rates and len(rates[name]) <= round_:
+                    bar.move(round_, rounds)
+                    bar.say(f"round {round_ + 1}/{rounds}: {name}")
+                    log = run.log.with_name(f"{name}-{round_ + 1}.log")
+                    rate, text = start_engine(arms[name])
+                    write_text(log, text)
+                    if not (fault := _fault(name, rate, log, delivery)):
+                        rates[name].append(rate)
+                        run.update(tokens_per_s=rates, step=sum(map(len, rates.values())))
+                    elif name == AITER:
+                        bar.notice(f"AITER's MoE is left out: {fault}")
+                        del rates[name]
+                    else:
+                        raise RunFailure(fault)
+    return {
+        name: _summary(values[:rounds], None if name == STOCK else rates[STOCK][:rounds])
+        for name, values in rates.items()
+    }
+
+
+def _arms(site: Site, delivery: Delivery) -> dict[str, Arm]:
+    shared: dict[str, str | None] = {FOLDER_VARIABLE: None, "VLLM_LOGGING_LEVEL": "INFO", "VLLM_BATCH_INVARIANT": "0"}
+    shared["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Or it steps while requests arrive, and no two passes are alike.
+    if on_rocm := family(site.platform) == "rocm":
+        shared["VLLM_ROCM_USE_AITER_MOE"] = "0"
+    arms = {STOCK: Arm(shared, "triton"), TUNED: Arm(shared | {FOLDER_VARIABLE: str(delivery.target)}, "triton")}
+    if on_rocm:
+        arms[AITER] = Arm(shared | {"VLLM_ROCM_USE_AITER": "1", "VLLM_ROCM_USE_AITER_MOE": "1"}, "auto")
+    return arms
+
+
+def _request(plan: TuningPlan, arm: Arm) -> dict[str, Any]:
+    request: Any = OmegaConf.to_container(plan.config.ab, resolve=True)
+    del request["rounds"]
+    engine = {
+        "model": plan.model,
+        "tensor_parallel_size": plan.ranks,
+        "enable_expert_parallel": plan.shape.routed_over != plan.shape.E,
+        "distributed_executor_backend": "mp" if plan.ranks > 1 else None,
+        "disable_custom_all_reduce": any("expandable_segments:True" in value for value in plan.env.values()),
+    }
+    return request | {"engine": engine | request["engine"] | {"moe_backend": arm.moe_backend}}
+
+
+def _largest_node(site: Site) -> Node:
+    return site.nodes[site.gpus.index(max(site.gpus))]
+
+
+def _hardware(site: Site) -> list[str]:
+    node = _largest_node(site)
+    return [node.name, node.platform, *(node.versions.get(package, "") for package in ("vllm", "triton"))]
+
+
+def _engine_starter(plan: TuningPlan, site: Site) -> Callable[[Arm], tuple[Any, str]]:
+    """One actor keeps the GPUs between the starts, so that every arm runs on the same ones."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    ray_id = _largest_node(site).ray_id or ray.get_runtime_context().get_node_id()
+    placement = NodeAffinitySchedulingStrategy(ray_id, soft=False)
+    options = {"num_gpus": plan.ranks, "num_cpus": 0, "runtime_env": {"env_vars": plan.env}}
+    holder = ray.remote(_GpuHolder).options(scheduling_strategy=placement, **options).remote()
+
+    def start(arm: Arm) -> tuple[Any, str]:
+        try:
+            return ray.get(holder.run_engine.remote(_request(plan, arm), arm.env), timeout=START_TIMEOUT_S)
+        except ray.exceptions.RayError as cause:
+            return None, str(cause)
+
+    return start
+
+
+class _GpuHolder:
+    def run_engine(self, request: dict[str, Any], changes: Mapping[str, str | None]) -> tuple[float | None, str]:
+        env = {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+        settle_masks_if_planned(env)
+        with tempfile.TemporaryDirectory() as scratch:
+            result, log = Path(scratch, "result.json"), Path(scratch, "log")
+            with log.open("w") as file:
+                command = [sys.executable, "-m", "amdllm.tuning.ab.engine", str(result)]
+                subprocess.run(command, input=json.dumps(request), text=True, env=env, stdout=file, stderr=file)
+            return json.loads(result.read_text()) if result.exists() else None, log.read_text(errors="replace")
+
+
+def _fault(name: str, rate: float | None, log: Path, delivery: Delivery) -> str | None:
+    if rate is None:
+        last_line = (log.read_text(encoding="utf-8").strip().splitlines() or ["it said nothing"])[-1]
+        return f"vLLM failed in the {name} arm: {last_line}\n  log: {log}"
+    findings = read_logs([log])
+    if name == TUNED and not (proof := prove(findings, delivery.source.path)).loaded:
+        return f"There is nothing to compare, as the tuned file was {proof}\n  log: {log}"
+    if name == AITER and not any("AITER" in backend.upper() for backend in findings.backends):
+        return f"vLLM chose another back end for this model.\n  log: {log}"
+    return None
+
+
+def _summary(rates: list[float], stock_rates: list[float] | None) -> dict[str, Any]:
+    summary: dict[str, Any] = {"tokens_per_s": fmean(rates), "runs": rates}
+    if stock_rates:
+        ratio = Ratio.of(rates, stock_rates)
+        summary |= {"ratio": asdict(ratio), "verdict": ratio.verdict}
+    return summary

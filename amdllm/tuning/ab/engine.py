@@ -1,0 +1,43 @@
+"""One start of a vLLM engine, in a process of its own, as vLLM reads its tuned files once.
+
+python -m amdllm.tuning.ab.engine RESULT_FILE < REQUEST.json
+"""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+TIMED_PASSES = 3
+
+
+def tokens_per_s(request: dict[str, Any]) -> float:
+    """The median of equal passes, after one that makes Triton compile what their batch sizes call for."""
+    from vllm import LLM, SamplingParams
+
+    draw, mean_answer = random.Random(0), request["answer_tokens"]
+    longest = request["prompt_tokens"] + 2 * mean_answer
+    defaults = {"max_model_len": longest, "skip_tokenizer_init": True, "enable_prefix_caching": False, "seed": 0}
+    engine = LLM(**defaults | request["engine"])
+    vocabulary = range(engine.llm_engine.model_config.get_vocab_size())
+    prompts, samplings = [], []
+    for _ in range(request["prompts"]):  # Answers end one by one, as in a rollout, so the batch passes every size.
+        prompts.append({"prompt_token_ids": draw.choices(vocabulary, k=request["prompt_tokens"])})
+        samplings.append(
+            SamplingParams(max_tokens=draw.randrange(1, 2 * mean_answer), ignore_eos=True, detokenize=False)
+        )
+
+    def one_pass() -> float:
+        start = time.perf_counter()
+        outputs = engine.generate(prompts, samplings, use_tqdm=False)
+        return sum(len(output.outputs[0].token_ids) for output in outputs) / (time.perf_counter() - start)
+
+    one_pass()
+    return median(one_pass() for _ in range(TIMED_PASSES))
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(json.dumps(tokens_per_s(json.load(sys.stdin))))

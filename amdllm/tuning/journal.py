@@ -1,0 +1,42 @@
+"""An append-only file of JSON lines that survives a kill at any byte."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries: list[dict[str, Any]] = []
+        self.unreadable = 0  # Lines that a crash of the machine or an edit spoilt. They stay in the file.
+        if path.exists():
+            self._recover()
+
+    def append(self, entry: dict[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self.entries.append(entry)
+
+    def _recover(self) -> None:
+        with self.path.open("r+b") as file:
+            *lines, unfinished = file.read().split(b"\n")
+            if _parse(unfinished):
+                lines.append(unfinished)
+                file.write(b"\n")
+            else:
+                file.truncate(file.tell() - len(unfinished))
+        parsed = [_parse(line) for line in lines if line.strip()]
+        self.entries = [entry for entry in parsed if entry]
+        self.unreadable = len(parsed) - len(self.entries)
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        entry = json.loads(line)
+    except ValueError:
+        return None
+    return entry if isinstance(entry, dict) and {"stack", "tokens", "config", "us"} <= entry.keys() else None

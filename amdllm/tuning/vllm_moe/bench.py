@@ -1,0 +1,137 @@
+"""Times vLLM's own kernel on this actor's GPU."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from statistics import fmean, median
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from amdllm.problems import first_line
+from amdllm.tuned.names import sglang_name
+from amdllm.tuned.shapes import MoeShape
+from amdllm.tuned.tables import Config
+from amdllm.tuning.trials import Briefing, Failure, Rounds, UnfitWorkerError
+from amdllm.tuning.vllm_moe import installed
+from amdllm.tuning.vllm_moe.layer import Batch, Layer, random_batch
+from amdllm.tuning.vllm_moe.timing import Graph, interleave, measure_peaks
+
+FEWEST_CALLS, MOST_CALLS, MOST_COPIES = 8, 128, 16
+COLD_BYTES = 2**29  # What a graph should read. In a model, other layers empty the cache: 256 MiB on an MI300X.
+PLAIN_CONFIG = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1, "SPLIT_K": 1}
+TRIAL_US, FEWEST_REPLAYS, MOST_REPLAYS = 20_000, 3, 15
+DUEL_ROUNDS = 21
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Batches that take turns, each with a copy of the layer, and the right output for the last."""
+
+    turns: list[tuple[Layer, Batch]]
+    expected: Tensor
+
+
+class _WrongOutputError(Exception):
+    pass
+
+
+class MoeBench:
+    def __init__(self, shape: MoeShape, routing: str, device: str = "cuda") -> None:
+        self._shape, self._routing, self._device = shape, routing, torch.device(device)
+        torch.manual_seed(0)
+        first = Layer(shape, self._device)
+        copies = min(math.ceil(2 * COLD_BYTES / first.nbytes), MOST_COPIES)
+        self._layers = [first, *(Layer(shape, self._device) for _ in range(copies - 1))]
+        self._workloads: dict[int, Workload] = {}
+        self.stack = installed.stack()
+        self._require_health()
+
+    def brief(self, batch_sizes: tuple[int, ...]) -> Briefing:
+        shape, torch_name = self._shape, torch.cuda.get_device_name()
+        baselines, is_shipped = installed.baselines(shape, batch_sizes)
+        peaks = measure_peaks(self._device)
+        return Briefing(
+            self.stack,
+            installed.file_name(shape),
+            sglang_name(shape, torch_name) if torch_name else None,
+            baselines,
+            is_shipped,
+            installed.hints(shape, list(baselines)),
+            {tokens: self._floor_us(tokens, *peaks) for tokens in batch_sizes},
+        )
+
+    def time(self, tokens: int, config: Config) -> float | Failure:
+        def measure() -> float:
+            graph = self._capture(tokens, config)
+            replays = min(max(int(TRIAL_US / graph.calls / graph.launch()()), FEWEST_REPLAYS), MOST_REPLAYS)
+            return round(median(interleave([graph], replays)[0]), 2)
+
+        return self._guarded(measure)
+
+    def duel(self, tokens: int, challenger: Config, baseline: Config) -> Rounds | Failure:
+        def measure() -> Rounds:
+            graphs = [self._capture(tokens, config) for config in (baseline, baseline, challenger)]
+            return Rounds(*([round(us, 2) for us in times] for times in interleave(graphs, DUEL_ROUNDS)))
+
+        return self._guarded(measure)
+
+    def _guarded(self, measure: Callable[[], Result]) -> Result | Failure:
+        try:
+            return measure()
+        except torch.OutOfMemoryError as cause:  # No config needs more memory than another.
+            raise UnfitWorkerError(first_line(cause)[:300]) from None
+        except _WrongOutputError as mismatch:
+            failure = Failure("wrong", str(mismatch))
+        except Exception as cause:
+            torch.cuda.synchronize()  # After a fault this raises too, and the pool replaces the process.
+            detail = f"{type(cause).__name__}: {first_line(cause)}"[:300]
+            failure = Failure("dropped" if isinstance(cause, OutOfResources) else "error", detail)
+        self._require_health()
+        return failure
+
+    def _require_health(self) -> None:
+        """A sick worker fails fast, so it would take most of the trials. Its replacement starts only if it is well."""
+        try:
+            self._capture(8 * math.ceil(self._shape.routed_over / self._shape.topk), PLAIN_CONFIG)
+        except Exception as cause:
+            raise RuntimeError(f"even a plain config fails: {first_line(cause)}") from cause
+
+    def _capture(self, tokens: int, config: Config) -> Graph:
+        workload = self._workload(tokens)
+        graph = Graph([partial(layer.run, batch, config) for layer, batch in workload.turns])
+        if mismatch := self._layers[0].mismatch(graph.output, workload.expected):
+            raise _WrongOutputError(mismatch)
+        return graph
+
+    def _workload(self, tokens: int) -> Workload:
+        if tokens not in self._workloads:
+            torch.manual_seed(tokens)  # Every GPU must see the same routing, or their times could not be compared.
+            batches = [
+                random_batch(self._shape, tokens, self._routing, self._device) for _ in range(self._calls(tokens))
+            ]
+            batches.sort(key=lambda batch: bool((batch.expert_ids < self._shape.E).any()))  # The last must do work.
+            turns = list(zip(cycle(self._layers), batches))
+            self._workloads[tokens] = Workload(turns, turns[-1][0].reference(batches[-1]))
+        return self._workloads[tokens]
+
+    def _calls(self, tokens: int) -> int:
+        shape = self._shape
+        share_chosen = 1 - (1 - shape.topk / shape.routed_over) ** tokens
+        bytes_each = share_chosen * self._layers[0].nbytes + 2 * tokens * shape.topk * shape.K
+        return min(max(math.ceil(COLD_BYTES / bytes_each), FEWEST_CALLS), MOST_CALLS)
+
+    def _floor_us(self, tokens: int, bytes_per_s: float, operations_per_s: float) -> float:
+        """The longer of reading the chosen experts once, and multiplying at the GPU's best rate."""
+        shape = self._shape
+        choices = [batch.expert_ids[batch.expert_ids < shape.E] for _, batch in self._workload(tokens).turns]
+        weights_each = (shape.up_features + shape.N) * shape.K
+        read_s = fmean(len(ids.unique()) for ids in choices) * weights_each * shape.weights.bits / 8 / bytes_per_s
+        rate = operations_per_s * (2 if shape.weights.quantises_activations else 1)
+        return round(1e6 * max(read_s, fmean(map(len, choices)) * 2 * weights_each / rate), 1)

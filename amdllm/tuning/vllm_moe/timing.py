@@ -1,0 +1,57 @@
+"""Time work on the GPU as vLLM runs it: from a captured graph, with no launch from Python in between."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+
+import torch
+from torch import Tensor
+
+MATRIX_SIDE, COPY_BYTES = 8192, 2**30
+
+
+class Graph:
+    """Several calls, one after the other. `output` is the last one's, which finds its scratch memory used."""
+
+    def __init__(self, calls: Sequence[Callable[[], Tensor]]) -> None:
+        self.calls, self._graph = len(calls), torch.cuda.CUDAGraph()
+        calls[0]()  # Loading a kernel is not allowed during a capture.
+        with torch.cuda.graph(self._graph):
+            for call in calls:
+                self.output = call()
+        self.output.fill_(torch.nan)
+        self._graph.replay()
+
+    def launch(self) -> Callable[[], float]:
+        """Queues a replay. The function returned waits for it, and gives the microseconds for one call."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        self._graph.replay()
+        end.record()
+
+        def result() -> float:
+            end.synchronize()
+            return 1000 * start.elapsed_time(end) / self.calls
+
+        return result
+
+
+def interleave(graphs: Sequence[Graph], rounds: int) -> list[list[float]]:
+    """Each round starts with another graph, so that a drifting clock favours none."""
+    graphs[0].launch()  # With work ahead of it in the queue, no timed replay waits for the CPU.
+    pending: list[list[Callable[[], float]]] = [[] for _ in graphs]
+    for round_ in range(rounds):
+        for turn in range(len(graphs)):
+            index = (round_ + turn) % len(graphs)
+            pending[index].append(graphs[index].launch())
+    return [[result() for result in results] for results in pending]
+
+
+def measure_peaks(device: torch.device) -> tuple[float, float]:
+    """Bytes a second that a large copy moves, and operations a second of a large bfloat16 matrix product."""
+
+    def seconds(call: Callable[[], Tensor]) -> float:
+        return median(interleave([Graph([call])], rounds=9)[0]) / 1e6
+
+    memory = torch.randn(COPY_BYTES // 4, device=device)
+    matrix = torch.randn(MATRIX_SIDE, MATRIX_SIDE, dtype=torch.bfloat16, device=device)
+    return 2 * COPY_BYTES / seconds(memory.clone), 2 * MATRIX_SIDE**3 / seconds(lambda: matrix @ matrix.T)

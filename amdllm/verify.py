@@ -1,0 +1,38 @@
+"""Prove from a log of vLLM or SGLang that a tuned MoE file was loaded.
+
+usage: python -m amdllm.verify LOG... --folder DIR [--json]
+
+  python -m amdllm.verify server.log --folder runs/tune1
+  python -m amdllm.verify runs/train1/logs/train.log --folder runs/tune1/configs
+
+DIR is a tuning run or a folder of tuned files. The exit status is 0 only if a
+file from it was loaded. Otherwise it is 1, and the cause is printed.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from amdllm.command import DONE, FAILED, FileArguments, Output, run_command
+from amdllm.tuned.logs import read_logs
+from amdllm.tuned.proof import prove
+
+
+def verify(words: Sequence[str], output: Output) -> int:
+    parser = FileArguments("verify")
+    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG")
+    parser.add_argument("--folder", required=True, type=Path, metavar="DIR")
+    arguments = parser.parse_intermixed_args(words)
+    proof = prove(read_logs(arguments.logs), arguments.folder)
+    output.console().print(str(proof))
+    output.document({"proven": bool(proof.loaded), **asdict(proof)})
+    return DONE if proof.loaded else FAILED
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    return run_command(verify, __doc__, words)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+"""The A/B on a real Ray cluster, with a stand-in for vLLM's engine."""
+
+import io
+import re
+
+import pytest
+from rich.console import Console
+
+from amdllm.config.compose import compose_job
+from amdllm.planning.tuning import plan_ab
+from amdllm.problems import RunFailure
+from amdllm.runs.bar import show_bar
+from amdllm.runs.tuning import AbRun, print_ab_result
+from amdllm.tuning.ab.driver import compare
+from tests.support.commands import REPOSITORY
+from tests.support.experts import write_config
+from tests.support.isolation import needs_loopback_only
+from tests.support.plans import node
+
+pytestmark = needs_loopback_only
+
+
+@pytest.fixture
+def run_ab(cluster, tmp_path):
+    (tmp_path / "E=128,N=384,device_name=Made_up.json").write_text('{"1": {"BLOCK_SIZE_M": 16}}')
+    nodes = [node(ray_id=cluster.ids[0], ray_gpus=2, gpus=2, versions={"triton": "3.7.0"})]
+    path = f"+ray_kwargs.ray_init.runtime_env.env_vars.PYTHONPATH={REPOSITORY}/tests/support/pretend_vllm:{REPOSITORY}"
+
+    def run_ab(*words):
+        fixed = [
+            f"model={write_config(tmp_path / 'm')}",
+            f"tuning_run={tmp_path}",
+            f"run.dir={tmp_path}/ab",
+            "tune.tp=2",
+        ]
+        job, console = compose_job([*fixed, path, *words]), Console(file=io.StringIO(), width=200)
+        plan, delivery = plan_ab(job, nodes, shell={"VLLM_TUNED_CONFIG_FOLDER": str(tmp_path)})
+        with AbRun.open(plan) as run, show_bar(console) as bar:
+            print_ab_result(console, arms := compare(plan, delivery, run, bar))
+        return arms, console.file.getvalue()
+
+    return run_ab
+
+
+def test_arms_take_turns_and_a_second_start_adds_rounds(run_ab, tmp_path):
+    first, shown = run_ab("ab.rounds=2")
+    assert re.findall(r"round \d/2: (\w+)", shown) == ["stock", "tuned", "aiter", "aiter", "tuned", "stock"]
+    assert "x stock (95%: " in shown
+    arms, shown = run_ab("ab.rounds=3")
+    assert len(re.findall("round 3/3", shown)) == shown.count("round") == 3
+    assert all(arms[name]["runs"][:2] == first[name]["runs"] and len(arms[name]["runs"]) == 3 for name in first)
+    logs = {name: (tmp_path / f"ab/logs/{name}-3.log").read_text() for name in arms}
+    assert "default MoE" in logs["stock"] and "configuration from" in logs["tuned"] and "AITER" in logs["aiter"]
+
+
+def test_no_figure_is_given_for_a_file_that_was_not_loaded(run_ab, tmp_path):
+    with pytest.raises(RunFailure, match="device_name is Other in the name wanted and Made_up in the file"):
+        run_ab("+ab.engine.wants='E=128,N=384,device_name=Other.json'", "+ab.engine.hf_token=hunter2")
+    assert not [path for path in (tmp_path / "ab").rglob("*.*") if "hunter2" in path.read_text()]

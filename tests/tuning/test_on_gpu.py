@@ -1,0 +1,61 @@
+"""vLLM's kernel on the card."""
+
+import json
+
+import pytest
+
+from amdllm.tuned.shapes import MoeShape
+from amdllm.tuned.tables import LADDER, read_table
+from amdllm.tuning.finals import Duel
+from amdllm.tuning.trials import Failure
+from amdllm.tuning.vllm_moe import start_bench, start_compiler
+from tests.support.commands import run
+from tests.support.experts import every_format, write_config
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("device")]
+
+FORMATS = every_format("bfloat16")
+TILE = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 8, "SPLIT_K": 1, "num_stages": 2}
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *(MoeShape(16, 512, 1024, 4, 16, form) for form in FORMATS.values()),
+        MoeShape(4, 512, 1024, 4, 16, FORMATS["16-bit"]),
+    ],
+    ids=[*FORMATS, "expert parallel"],
+)
+def test_vllms_own_choice_matches_float32_and_stays_above_the_roofline(shape):
+    bench = start_bench(shape, "skewed")
+    briefing = bench.brief((1, 512))
+    for tokens in (1, 512):
+        us = bench.time(tokens, briefing.baselines[tokens])
+        assert not isinstance(us, Failure) and us > 0.8 * briefing.floor_us[tokens], us
+    duel = Duel.of(TILE, bench.duel(512, TILE, TILE))
+    assert duel.us == pytest.approx(duel.baseline_us, rel=0.1)
+
+
+def test_a_gpu_compiles_nothing_that_a_cpu_worker_has(tmp_path, monkeypatch):
+    import triton
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    shape = MoeShape(32, 384, 768, 2, 32, FORMATS["16-bit"])
+    bench = start_bench(shape, "uniform")
+    stack, driver = bench.brief(()).stack, triton.runtime.driver.active
+    for tokens in (1, 24, 1024):
+        assert start_compiler(shape).compile(stack, tokens, TILE) is None
+        triton.runtime.driver.set_active(driver)
+        ahead = set(tmp_path.glob("*/fused_moe_kernel.ttir"))
+        assert not isinstance(bench.time(tokens, TILE), Failure)
+        assert ahead and set(tmp_path.glob("*/fused_moe_kernel.ttir")) == ahead
+
+
+def test_the_command_tunes_a_small_layer(tmp_path):
+    model = write_config(tmp_path / "model", num_experts=32, moe_intermediate_size=512, hidden_size=1024)
+    words = [f"model={model}", "tune.batch_sizes=[1,256]", "tune.trials=8", f"run.dir={tmp_path}/run", "output=json"]
+    result = run("tune", *words)
+    assert result.returncode == 0 and "notice" not in result.stderr, result.stderr
+    (evidence,) = json.loads(result.stdout)["files"]
+    assert evidence["trials"] == 16 and set(evidence["failures"]) <= {"dropped"}
+    assert set(read_table(tmp_path / "run/configs" / evidence["file"])) >= set(LADDER)

@@ -1,0 +1,118 @@
+"""The whole tuner on two real Ray nodes, with benches that sleep instead of using a GPU."""
+
+import io
+import json
+import threading
+import time
+from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from rich.console import Console
+
+from amdllm.cluster.delivery import delivered
+from amdllm.cluster.survey import on_nodes
+from amdllm.config.compose import compose_job
+from amdllm.planning.delivery import Delivery
+from amdllm.planning.tuning import plan_tuning
+from amdllm.problems import Refusal, RunFailure
+from amdllm.runs.bar import show_bar
+from amdllm.runs.tuning import TuningRun
+from amdllm.tuned.tables import LADDER, read_table
+from amdllm.tuning.driver import tune
+from amdllm.tuning.spaces import moe_space
+from amdllm.tuning.trials import key_of
+from tests.support.experts import QWEN3_SHAPE, write_config
+from tests.support.isolation import needs_loopback_only
+from tests.support.made_up_timings import formula_us, sleeping_backend, stack
+from tests.support.plans import node
+
+pytestmark = needs_loopback_only  # Such a cluster asks cloud metadata services who hosts it.
+
+SPACE = moe_space(QWEN3_SHAPE, stack())[::53]
+
+
+def run_tuner(cluster, folder, backend, *words):
+    described = {"platform": "cuda", "versions": {"triton": "3.6.0"}, "ray_cpus": 2}
+    nodes = [node(name=f"node{n}", ray_id=id_, ray_gpus=2 - n, **described) for n, id_ in enumerate(cluster.ids)]
+    words = [f"model={write_config(folder / 'model')}", f"run.dir={folder}/run", "tune.search=exhaustive", *words]
+    plan, console = plan_tuning(compose_job(words), nodes, shell={}), Console(file=io.StringIO(), width=500)
+    with TuningRun.open(plan) as run, show_bar(console) as bar:
+        files = tune(plan, run, bar, backend)
+    trials = [json.loads(line) for line in (run.path / "trials.jsonl").read_text().splitlines()]
+    return SimpleNamespace(files=files, trials=trials, shown=console.file.getvalue(), path=run.path, plan=plan)
+
+
+def read_diary(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def test_a_bad_candidate_costs_one_trial_and_every_gpu_shares_one_batch_size(cluster, tmp_path):
+    ways = ["spills", "kills the compiler", "kills its actor", "faults the GPU", "hangs"]
+    faults = list(zip(SPACE, ways, strict=False))
+    backend = sleeping_backend(SPACE, compiles=True, sleep_s=0.3, faults=faults, diary=tmp_path / "diary")
+    result = run_tuner(cluster, tmp_path, backend, "tune.batch_sizes=[64]", "tune.timeout_s=6")
+
+    failures = {key_of(trial["config"]): trial.get("failure") for trial in result.trials}
+    assert [failures[key_of(config)] for config, _ in faults] == ["dropped", "crashed", "crashed", "crashed", "hung"]
+    assert len(failures) == len(result.trials) == len(SPACE) + 1
+    assert sum(trial["us"] is None for trial in result.trials) == len(faults)
+    diary = read_diary(tmp_path / "diary")
+    assert len(diary) == len(result.trials) - 2 and {entry[0] for entry in diary} == set(cluster.ids)
+
+    table = read_table(result.path / "configs" / "E=128,N=768,device_name=Made_up.json")
+    assert tuple(table) == LADDER and table[64] == min(SPACE[len(faults) :], key=lambda config: formula_us(64, config))
+    (exported,) = result.path.glob("sglang/configs/triton_3_6_0/*.json")
+    assert "SPLIT_K" not in exported.read_text() and "vLLM's" in (result.path / "sglang/NOTICE.txt").read_text()
+
+    delivery = Delivery.of(str(result.path))
+    with delivered(delivery, result.plan.site):
+        assert on_nodes(cluster.ids, read_table, delivery.target / result.files[0]["file"]) == [table, table]
+    assert not delivery.target.exists()
+
+
+def test_nodes_with_other_gpus_or_another_triton_share_nothing(cluster, tmp_path):
+    def with_stacks(*stacks):
+        backend = sleeping_backend(SPACE, stacks=dict(zip(cluster.ids, stacks, strict=True)), diary=tmp_path / "diary")
+        (tmp_path / "diary").unlink(missing_ok=True)
+        result = run_tuner(cluster, tmp_path, backend, "tune.batch_sizes=[1]", "tune.trials=5")
+        return result, Counter(cluster.ids.index(entry[0]) for entry in read_diary(tmp_path / "diary"))
+
+    result, timed = with_stacks(stack("A"), stack("B"))
+    assert timed == {0: 5, 1: 5} and [file["device"]["name"] for file in result.files] == ["A", "B"]
+
+    result, timed = with_stacks(stack("A", triton="3.7.0"), stack("A"))
+    assert timed == {0: 5} and "node1 will stay idle" in result.shown and "10 earlier trials are stale" in result.shown
+    evidence = json.loads((result.path / "evidence.json").read_text())
+    assert [file["versions"]["triton"] for file in evidence["files"]] == ["3.7.0", "3.6.0"]
+
+    with pytest.raises(Refusal, match="node1 gives its GPU an empty name"):
+        with_stacks(stack("A"), stack(""))
+
+
+def test_a_sick_gpu_is_left_out_and_costs_no_trial(cluster, tmp_path):
+    result = run_tuner(cluster, tmp_path, sleeping_backend(SPACE, sleep_s=0.2, sick_gpu="1"), "tune.batch_sizes=[64]")
+    assert "A GPU of node0 is left out: out of memory" in result.shown
+    assert len(result.trials) == len(SPACE) + 1 and all(trial["us"] for trial in result.trials)
+
+
+def test_workers_that_cannot_start_end_the_run_with_the_cause(cluster, tmp_path):
+    backend = replace(sleeping_backend(SPACE), bench=lambda: __import__("vllm_is_missing"))
+    with pytest.raises(RunFailure, match="node0 cannot be used: ModuleNotFoundError"):
+        run_tuner(cluster, tmp_path, backend)
+
+
+def test_a_lost_node_costs_no_trial(cluster, tmp_path):
+    def lose_it_during_a_trial():
+        while sum(entry[0] == cluster.ids[1] for entry in read_diary(tmp_path / "diary")) < 2:
+            time.sleep(0.05)
+        cluster.lose_second()
+
+    threading.Thread(target=lose_it_during_a_trial, daemon=True).start()
+    backend = sleeping_backend(SPACE, sleep_s=0.5, diary=tmp_path / "diary")
+    result = run_tuner(cluster, tmp_path, backend, "tune.batch_sizes=[64]")
+    assert "node1 is lost" in result.shown
+    assert (
+        len({key_of(trial["config"]) for trial in result.trials if trial["us"]}) == len(result.trials) == len(SPACE) + 1
+    )
