@@ -3,7 +3,7 @@
 The four colours are equally frequent, so answers that ignore the question score 0.25 at best.
 """
 
-from amdllm.data.rows import Row, verl_row
+from typing import Any
 
 COLOUR_OF = {"banana": "yellow", "grass": "green", "sky": "blue", "tomato": "red"}
 QUESTIONS = (
@@ -21,7 +21,15 @@ HELD_OUT_QUESTIONS = ("give me the colour of the {}",)
 WORDS = sorted({*COLOUR_OF, *COLOUR_OF.values(), *" ".join(QUESTIONS).format(*[""] * len(QUESTIONS)).split()})
 
 
-def rows(split: str) -> list[Row]:
+def rows(split: str) -> list[dict[str, Any]]:
     questions = QUESTIONS if split == "train" else HELD_OUT_QUESTIONS
     pairs = [(question.format(thing), colour) for question in questions for thing, colour in COLOUR_OF.items()]
-    return [verl_row("amdllm/tiny", prompt, colour, index) for index, (prompt, colour) in enumerate(pairs)]
+    return [
+        {
+            "data_source": "amdllm/tiny",
+            "prompt": [{"role": "user", "content": prompt}],
+            "reward_model": {"style": "rule", "ground_truth": colour},
+            "extra_info": {"index": index},
+        }
+        for index, (prompt, colour) in enumerate(pairs)
+    ]

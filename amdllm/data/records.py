@@ -1,0 +1,76 @@
+"""What every reader yields, how it is told to read, and how it refuses."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from amdllm.problems import Problem, error
+
+MOST_CHARACTERS = 16 * 2**20  # In one row.
+MOST_NESTING = 32
+
+
+class Record(NamedTuple):
+    place: str
+    fields: dict[str, Any]
+    size: int  # Roughly, in bytes.
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a reward function is given of one row."""
+
+    place: str
+    data_source: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reading:
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    encoding: str | None = None
+    needs_answers: bool = True
+    prompt_key: str = "prompt"  # Under which verl will look for the messages.
+    splits: tuple[str, ...] = ("train",)  # Of a hub dataset, in order of preference.
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell whose text cannot be recovered. It matters only if its column is used."""
+
+    fault: str
+    fix: str
+    stored: str = ""
+
+
+class DataError(ValueError):
+    """`option` names the field of `Reading` that mends it, and `fix` then stands for its value."""
+
+    def __init__(self, place: str, fault: str, fix: str = "mend it or remove it", option: str | None = None) -> None:
+        super().__init__(f"{place} {fault}.")
+        self.fix, self.option = fix, option
+
+    def for_key(self, key: str) -> Problem:
+        return error(str(self), key, fix=f"prepare.{self.option}={self.fix}" if self.option else self.fix)
+
+    def for_flags(self) -> Problem:
+        return error(str(self), fix=f"--{self.option.replace('_', '-')} {self.fix}" if self.option else self.fix)
+
+
+class UnreachableError(DataError):
+    """The source may be sound, but this machine cannot get at it."""
+
+
+def too_large(place: str) -> DataError:
+    return DataError(place, f"is longer than the {MOST_CHARACTERS:,} characters that a row may have")
+
+
+def too_deep(place: str) -> DataError:
+    return DataError(place, f"is nested more than {MOST_NESTING} levels deep")
+
+
+def plain_name(name: str) -> str:
+    """'Ground Truth', 'ground-truth ' and 'GroundTruth' are one column."""
+    return re.sub(r"[\W_]+", "", name).casefold() or name

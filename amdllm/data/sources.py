@@ -1,0 +1,121 @@
+"""A source of rows: a file, a folder, a pattern, a hub dataset or one that is built in."""
+
+import glob
+import re
+from collections.abc import Iterator
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from amdllm.data import gsm8k, hub, tiny
+from amdllm.data.columns import Columns, find_columns
+from amdllm.data.formats import SUFFIXES, read_file, suffix_of, unreadable
+from amdllm.data.records import MOST_CHARACTERS, DataError, Reading, Record, UnreachableError, too_large
+from amdllm.data.rows import as_row
+from amdllm.problems import first_line
+
+BUILTIN = {f"builtin:{name}-{split}": (name, split) for name in ("gsm8k", "tiny") for split in ("train", "test")}
+_HELD_OUT = re.compile(r"(^|[\W_])(test|val|valid|validation|dev)[\W_]", re.IGNORECASE)
+
+
+class Source:
+    """Iterating gives verl's rows. What the reading found is then in the attributes."""
+
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self.reading = name, reading
+        self.notes: dict[str, None] = {}
+        self.plain_sources: set[str] = set()  # The `data_source` values of rows that came without a `reward_model`.
+        self._sheet: str | None = None
+        try:
+            self.files = self._find_files()
+        except OSError as cause:
+            raise unreadable(name, cause) from None
+        self.is_verls = bool(self.files) and all(path.suffix == ".parquet" for path in self.files)
+
+    def __iter__(self) -> Iterator[Record]:
+        known: dict[tuple[str, ...], Columns] = {}
+        index = 0
+        for record in self._records():
+            if all(value is None or value == "" for value in record.fields.values()):
+                self.is_verls = False
+                continue
+            if record.size > MOST_CHARACTERS:
+                raise too_large(record.place)
+            names = tuple(record.fields)
+            if (columns := known.get(names)) is None:
+                columns = find_columns(names, self.reading, record.place)
+                self._note_columns(columns, record, next(iter(known.values()), columns))
+                known[names] = columns
+            row = as_row(record, columns, self.reading, index)
+            if not columns.reward_model:
+                self.plain_sources.add(row["data_source"])
+            self.is_verls = self.is_verls and _is_unchanged(row, record.fields)
+            index += 1
+            yield Record(record.place, row, record.size)
+        if not index:
+            raise DataError(self.name, "has no rows", "name a file with rows")
+
+    def fingerprint(self) -> Any:
+        """Changes when the rows may have. A dataset on the hub is looked at once a day."""
+        stats = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files]
+        return self.name, self.reading, stats or date.today()
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def _note_columns(self, columns: Columns, record: Record, first: Columns) -> None:
+        if first.answer and not columns.answer and not columns.reward_model:
+            raise DataError(f"{record.place}, field '{first.answer}'", "is missing or empty")
+        if not columns.reward_model:
+            answers = f", answers from '{columns.answer}'" if columns.answer else ", with no answer column"
+            self.note(f"prompts from '{columns.prompt}'{answers}")
+
+    def _find_files(self) -> list[Path]:
+        if self.name.startswith("builtin:"):
+            if self.name not in BUILTIN:
+                raise DataError(self.name, "is not built in", f"use one of {', '.join(BUILTIN)}")
+            return []
+        path, (workbook, colon, sheet) = Path(self.name), self.name.rpartition(":")
+        if path.is_file():
+            return [path]
+        if colon and Path(workbook).is_file():
+            self._sheet = sheet
+            return [Path(workbook)]
+        if path.is_dir():
+            found = [file for file in path.iterdir() if suffix_of(file) in SUFFIXES and file.name[0] not in ".~"]
+            if len({bool(_HELD_OUT.search(file.name)) for file in found}) > 1:
+                fix = f"name the files, as in {path}/train*"
+                raise DataError(self.name, "holds both training and held-out files", fix)
+        else:
+            found = [file for file in map(Path, glob.glob(self.name)) if file.is_file()]  # noqa: PTH207
+        if found:
+            return sorted(found)
+        if path.exists():
+            raise DataError(self.name, "is not a file, nor a folder with data files", "name a file")
+        if hub.is_hub_name(self.name) and suffix_of(path) not in SUFFIXES:
+            return []
+        raise UnreachableError(self.name, "does not exist", "name a file, or a hub dataset as OWNER/NAME")
+
+    def _records(self) -> Iterator[Record]:
+        if self.name in BUILTIN:
+            yield from self._builtin(*BUILTIN[self.name])
+        elif not self.files:
+            yield from hub.read_hub(self.name, self.reading.splits, self.note)
+        for path in self.files:
+            yield from self._file(path)
+
+    def _builtin(self, name: str, split: str) -> Iterator[Record]:
+        if name == "tiny":
+            return (Record(f"{self.name}, row {number}", row, 0) for number, row in enumerate(tiny.rows(split), 1))
+        try:
+            return self._file(gsm8k.fetch(split))
+        except Exception as cause:  # The hub's client raises errors of three libraries.
+            fault = f"cannot be fetched from the hub: {first_line(cause).rstrip('.')}"
+            raise UnreachableError(f"GSM8K's {split} split", fault, "name its JSON Lines or Parquet file") from None
+
+    def _file(self, path: Path) -> Iterator[Record]:
+        return read_file(path, self._sheet, self.reading, self.note)
+
+
+def _is_unchanged(row: dict[str, Any], fields: dict[str, Any]) -> bool:
+    return row == fields or row | {"extra_info": None} == fields

@@ -1,0 +1,126 @@
+"""How large a model is, from its config.json: parameters, cache and activations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from amdllm.models.fields import FIELDS, first_size, first_value, text_sections
+
+NORMED_HEADS = ("qwen3", "olmo2", "gemma3", "glm4")  # Families that normalise queries and keys.
+TIED_BY_DEFAULT = ("gemma", "gpt2", "cohere")
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Of the text model. A vision tower is left out."""
+
+    family: str
+    layers: int
+    hidden: int
+    vocabulary: int
+    is_tied: bool
+    positions: int | None
+    heads: int
+    kv_heads: int
+    query_width: int  # Of all heads together, as the next two.
+    kv_width: int
+    cached_width: int  # What the KV cache keeps of a token, in one layer.
+    attention_parameters: int  # In one layer.
+    dense_width: int
+    experts: int = 0
+    expert_layers: int = 0
+    expert_width: int = 0
+    shared_width: int = 0
+    topk: int = 0
+
+    def heads_split(self, ranks: int) -> bool:
+        """With fewer heads for keys than ranks, they are repeated."""
+        return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def layer_parameters(self) -> int:
+        """Of the largest layer."""
+        return self._layer_parameters(has_experts=self.expert_layers > 0)
+
+    def parameters(self, with_head: bool = True) -> int:
+        layers = self.expert_layers * self._layer_parameters(True)
+        layers += (self.layers - self.expert_layers) * self._layer_parameters(False)
+        return layers + self.embedding_parameters * (2 if with_head and not self.is_tied else 1)
+
+    def adapter_parameters(self, rank: int) -> int:
+        """Of LoRA on every linear layer but the experts."""
+        attention = 4 * self.hidden + 2 * self.query_width + 2 * self.kv_width
+        dense = (self.layers - self.expert_layers) * 3 * (self.hidden + self.dense_width)
+        return rank * (self.layers * attention + dense)
+
+    def cache_bytes(self, ranks: int, value_bytes: int) -> int:
+        """For one token on one rank. A latent cache is kept whole on each."""
+        is_latent = self.cached_width != 2 * self.kv_width
+        return self.layers * self.cached_width * value_bytes // (1 if is_latent else min(ranks, self.kv_heads))
+
+    def saved_bytes(self, value_bytes: int) -> int:
+        """What the backward pass needs of one token in one layer. A norm keeps its input in float32."""
+        norms = 2 * self.hidden * (4 + 2 * value_bytes)
+        attention = 2 * (self.query_width + self.kv_width) * value_bytes
+        if self.family.startswith(NORMED_HEADS):
+            attention += (self.query_width + self.kv_width) * (4 + value_bytes)
+        routed = self.topk * 3 * self.hidden if self.expert_layers else 0  # The copies that go to experts and back.
+        return norms + attention + (4 * self.active_width + routed) * value_bytes
+
+    def working_bytes(self, value_bytes: int) -> int:
+        """What one token holds at most inside a layer that saves nothing."""
+        routed = self.topk * 2 * self.hidden if self.expert_layers else 0
+        return (3 * self.active_width + routed + 4 * self.hidden) * value_bytes
+
+    @property
+    def active_width(self) -> int:
+        return self.topk * self.expert_width + self.shared_width if self.expert_layers else self.dense_width
+
+    def _layer_parameters(self, has_experts: bool) -> int:
+        width = self.experts * self.expert_width + self.shared_width if has_experts else self.dense_width
+        return self.attention_parameters + self.hidden * (3 * width + 2 + self.experts * has_experts)
+
+
+def model_size(config: Mapping[str, Any]) -> ModelSize:
+    """Raises LookupError with the name of a size that the config lacks."""
+    sections = text_sections(config)
+
+    def size(*names: str, default: int | None = None) -> int:
+        found = first_size(sections, names) or default
+        if found is None:
+            raise LookupError(names[0])
+        return found
+
+    family = str(first_value(sections, "model_type") or "")
+    hidden, layers = size("hidden_size", "d_model", "n_embd"), size("num_hidden_layers", "n_layers", "n_layer")
+    heads = size("num_attention_heads", "n_heads", "n_head")
+    kv_heads, head_width = size("num_key_value_heads", default=heads), size("head_dim", default=hidden // heads)
+    query_width, kv_width = heads * head_width, kv_heads * head_width
+    cached_width, attention = 2 * kv_width, 2 * hidden * (query_width + kv_width)
+    if latent := size("kv_lora_rank", default=0):
+        rotary, plain, value = size("qk_rope_head_dim"), size("qk_nope_head_dim"), size("v_head_dim")
+        query_width, kv_width, cached_width = heads * (rotary + plain), heads * (rotary + plain), latent + rotary
+        query_rank = size("q_lora_rank", default=0)
+        attention = (hidden + query_width) * query_rank if query_rank else hidden * query_width
+        attention += hidden * cached_width + latent * heads * (plain + value) + heads * value * hidden
+
+    mixture = {}
+    if (experts := size(*FIELDS["experts"], default=0)) > 1:
+        width = size(*FIELDS["intermediate_size"])
+        shared = size("n_shared_experts", "num_shared_experts", default=int(family.startswith("llama4"))) * width
+        every = size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", default=1)
+        mixture = {
+            "experts": experts, "expert_width": width, "topk": size(*FIELDS["topk"], default=1),
+            "shared_width": size("shared_expert_intermediate_size", "shared_intermediate_size", default=shared),
+            "expert_layers": max(layers - size("first_k_dense_replace", default=0), 0) // every,
+        }  # fmt: skip
+    ties = [section["tie_word_embeddings"] for section in sections if "tie_word_embeddings" in section]
+    return ModelSize(
+        family, layers, hidden, size("vocab_size"), bool(ties[0]) if ties else family.startswith(TIED_BY_DEFAULT),
+        first_size(sections, ("max_position_embeddings", "n_positions")), heads, kv_heads, query_width, kv_width,
+        cached_width, attention, size("intermediate_size_mlp", "intermediate_size", default=4 * hidden), **mixture,
+    )  # fmt: skip
