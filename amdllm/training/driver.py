@@ -1,7 +1,6 @@
 """The command's side of training. It imports no verl: the trainer runs in an actor beside the first rank."""
 
 import sys
-import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from copy import deepcopy
@@ -12,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from amdllm.cluster.connection import connected
 from amdllm.cluster.delivery import delivered
-from amdllm.cluster.survey import on_nodes
+from amdllm.cluster.sharing import blind_nodes
 from amdllm.planning.delivery import Delivery
 from amdllm.planning.models import StagedModel
 from amdllm.planning.plan import Plan
@@ -97,6 +96,8 @@ def _config_for_verl(plan: Plan) -> DictConfig:
     """verl hands its config to every logger, and variables may hold secrets."""
     config = deepcopy(plan.config)
     config.ray_kwargs.ray_init.pop("runtime_env", None)
+    if plan.reward.guard:
+        config.reward.custom_reward_function = plan.reward.guard.for_verl()
     OmegaConf.set_struct(config, True)
     return config
 
@@ -112,10 +113,8 @@ def _require_shared(plan: Plan, run: TrainingRun) -> None:
         folders["trainer.default_local_dir"] = checkpoints
     for key, folder in folders.items():
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".seen.") as marker:
-            seen = on_nodes([node["NodeID"] for node in nodes], Path.exists, Path(marker.name))
-        if blind := [node["NodeManagerHostname"] for node, sees in zip(nodes, seen, strict=True) if not sees]:
-            message = f"{', '.join(blind)} cannot see {folder}, which every node of a run must share."
+        if blind := blind_nodes(folder, {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}):
+            message = f"{', '.join(blind)} cannot read and write {folder}, which every node of a run must share."
             raise refusal(message, key, fix=f"{key}=A_FOLDER_ON_SHARED_STORAGE")
 
 
@@ -125,4 +124,5 @@ def _explain(failure: Exception, run: TrainingRun) -> Exception:
         cause = inner
     if isinstance(cause, Refusal):
         return Refusal(*cause.problems)
-    return RunFailure(f"{type(cause).__name__}: {str(cause).strip()[-1500:]}\n  log: {run.log}")
+    kind = "" if isinstance(cause, RunFailure) else f"{type(cause).__name__}: "
+    return RunFailure(f"{kind}{str(cause).strip()[-1500:]}\n  log: {run.log}")

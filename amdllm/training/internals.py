@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 from unittest import mock
 
@@ -37,6 +38,30 @@ def attention_implementation(hf_config: Any, name: str) -> Iterator[None]:
     loader = model.load_valuehead_model if name == "flash_attention_2" else load_critic
     with mock.patch.object(model, "load_valuehead_model", loader):
         yield
+
+
+class ValidationWithGaps:
+    """verl fills a key that the reward returned for only some answers with None, and then fails to average it.
+
+    So each data source is summarised alone, without the keys that it never has, and a gap takes the mean of the rest.
+    """
+
+    def _val_metrics_update(self, sources: list, uids: list, results: dict[str, list], turns: list) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for source in dict.fromkeys(sources):
+            rows = [row for row, other in enumerate(sources) if other == source]
+            filled = {name: _filled([values[row] for row in rows]) for name, values in results.items() if values}
+            mine = [source] * len(rows), [uids[row] for row in rows], {name: v for name, v in filled.items() if v}
+            metrics |= super()._val_metrics_update(*mine, turns)  # type: ignore[misc]
+        return metrics
+
+
+def _filled(values: list) -> list:
+    present = [value for value in values if value is not None]
+    if any(isinstance(value, str) for value in present):
+        return ["" if value is None else str(value) for value in values]
+    mean = fmean(present) if len(present) < len(values) and present else None
+    return [mean if value is None else value for value in values] if present else []
 
 
 class NoPinnedOffload:

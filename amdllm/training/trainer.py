@@ -1,10 +1,7 @@
 """verl's trainer, with its metrics sent to the command and its final model written out."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
-from numbers import Real
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import ray
@@ -12,11 +9,9 @@ import transfer_queue as tq
 from omegaconf import DictConfig
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
-from verl.utils import tensordict_utils as tu
 from verl.utils.config import validate_config
 from verl.utils.import_utils import load_class_from_fqn
 from verl.utils.logging_utils import configure_verl_logging
-from verl.utils.tracking import Tracking
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from amdllm.planning.models import StagedModel
@@ -25,6 +20,8 @@ from amdllm.runs.events import Event, Metrics, Ready, Stage
 from amdllm.training.cpu.rollout import Replica
 from amdllm.training.export import export_model
 from amdllm.training.inspection import inspect_workers
+from amdllm.training.internals import ValidationWithGaps
+from amdllm.training.scoring import CountingSampler
 from amdllm.training.staging import stage_models
 
 Emit = Callable[[Event], None]
@@ -43,6 +40,7 @@ def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[s
         emit(Stage("loading the models"))
         trainer = _reporting(get_trainer_cls(config.trainer.v1.trainer_mode), emit)(config=config)
         trainer.replay_buffer.poll_interval = SAMPLER_POLL_S
+        trainer.replay_buffer.sample = CountingSampler(trainer.replay_buffer.sample, config)
         trainer.init()
         agents = _start_agents(trainer)
         emit(Ready(trainer.global_steps, trainer.total_training_steps, inspect_workers(trainer, env_names)))
@@ -61,10 +59,6 @@ def refuse_if_verl_objects(config: DictConfig) -> None:
     except Exception as objection:  # Assertions, and whatever its dataclasses raise through Hydra.
         message = f"verl rejects the config: {first_line(objection.__cause__ or objection)}"
         raise refusal(message, fix="change the keys that it names") from objection
-    loggers = config.trainer.logger
-    for name in {loggers} if isinstance(loggers, str) else set(loggers):
-        if name not in (*Tracking.supported_backend, "tracking"):
-            raise refusal(f"verl has no logger '{name}'.", "trainer.logger", fix=f"use {Tracking.supported_backend}")
 
 
 def _require_cluster_to_ourselves() -> None:
@@ -102,7 +96,7 @@ def _fit(trainer: Any, agents: Any) -> None:
 def _reporting(base: type, emit: Emit) -> type:
     """verl's list of loggers is closed and made inside `fit`, so ours is added from the first hook after that."""
 
-    class Reporting(base):
+    class Reporting(ValidationWithGaps, base):
         def on_validate_begin(self) -> None:
             self.logger.logger["amdllm"] = _Logger(emit)
             super().on_validate_begin()
@@ -110,11 +104,6 @@ def _reporting(base: type, emit: Emit) -> type:
         def on_train_begin(self) -> None:
             self.logger.logger["amdllm"] = _Logger(emit)
             super().on_train_begin()
-
-        def step(self, metrics: dict, timing_raw: dict) -> Any:
-            batch = super().step(metrics, timing_raw)
-            metrics.update(_reward_parts(batch))
-            return batch
 
     return Reporting
 
@@ -126,15 +115,3 @@ class _Logger:
     def log(self, data: Mapping[str, Any], step: int) -> None:
         numbers = {name: value.item() if getattr(value, "ndim", None) == 0 else value for name, value in data.items()}
         self.emit(Metrics(step, {name: value for name, value in numbers.items() if isinstance(value, int | float)}))
-
-
-def _reward_parts(batch: Any) -> dict[str, float]:
-    """The mean of each further number that the reward function returns. verl reports these for validation only."""
-    keys = [key for key, tag in zip(batch.keys, batch.tags, strict=True) if not tag.get("is_padding")]
-    rows = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=["extra_fields"])
-    parts = defaultdict(list)
-    for fields in tu.get(rows, "extra_fields", default=[]):
-        for name, value in (fields.get("reward_extra_info") or {}).items():
-            if isinstance(value, Real) and name != "score":
-                parts[name].append(float(value))
-    return {f"reward/{name}/mean": fmean(values) for name, values in parts.items()}

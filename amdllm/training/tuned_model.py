@@ -13,14 +13,9 @@ from transformers import AttentionInterface, PretrainedConfig
 
 from amdllm.kernels.attention import Attention, Packing
 from amdllm.kernels.head import Passes, fused_head
+from amdllm.models.support import ARCHITECTURES
 
 PACKED_ATTENTION = "amdllm_packed"
-
-# Tokens of these architectures meet only in plain causal attention, and their logits are one linear map.
-# A test compares each with transformers' own forward and backward.
-ARCHITECTURES = (
-    "granite", "granitemoe", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe",
-)  # fmt: skip
 
 # The extra arguments of a forward pass travel as functions, because FSDP casts every tensor that it finds among them
 # to the compute type, temperatures included.

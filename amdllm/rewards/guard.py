@@ -1,0 +1,55 @@
+"""The reward function that verl is given. It hands each answer to a pool, and turns a failure into a counted score."""
+
+import asyncio
+import pickle
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from amdllm.rewards.pool import ScorerPool, ScoringError
+from amdllm.rewards.scorer import Result, Scorer
+from amdllm.rewards.worker import Task
+
+FAILURE = "scoring_failure"  # In every result: the cause, or no text.
+CONSTANTS = ("reward_router_address", "reward_model_tokenizer")
+
+_pools: dict[str, ScorerPool] = {}
+_making_pool = threading.Lock()
+_waiters = ThreadPoolExecutor(max_workers=1024)  # Threads start only as calls are in flight.
+
+
+@dataclass(frozen=True)
+class Guard:
+    scorer: Scorer
+    timeout_s: float
+    processes: int
+    is_async: bool = False
+    failed: Result = field(default_factory=lambda: {"score": 0.0, "acc": 0.0})  # What a failure scores and logs.
+    raises: bool = False  # Where the trainer could not count failures.
+
+    def for_verl(self) -> dict[str, Any]:
+        """A value for `reward.custom_reward_function`. Hex keeps OmegaConf from reading ${...} in a pattern."""
+        name = "score_and_wait" if self.is_async else "score"
+        return {"path": f"pkg://{__name__}", "name": name, "reward_kwargs": {"guard": pickle.dumps(self).hex()}}
+
+
+def score(guard: str, **call: Any) -> Result:
+    settings: Guard = pickle.loads(bytes.fromhex(guard))
+    constants = {name: call.pop(name) for name in CONSTANTS if name in call}
+    with _making_pool:
+        if guard not in _pools:
+            _pools[guard] = ScorerPool(Task(settings.scorer, settings.timeout_s, constants), settings.processes)
+    try:
+        return _pools[guard].score(call) | {FAILURE: ""}
+    except ScoringError as cause:
+        if settings.raises:
+            raise
+        print(f"The reward failed on a row of {call.get('data_source')}: {cause}", file=sys.stderr)
+        return settings.failed | {FAILURE: str(cause)}
+
+
+async def score_and_wait(**call: Any) -> Result:
+    return await asyncio.get_running_loop().run_in_executor(_waiters, partial(score, **call))

@@ -1,0 +1,61 @@
+"""Try a scorer on real rows, with right and wrong answers, before any model is loaded."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from amdllm.data.records import Sample
+from amdllm.rewards.pool import LoadError, ScorerPool, ScoringError
+from amdllm.rewards.scorer import Result
+from amdllm.rewards.text import accepted
+from amdllm.rewards.worker import Task, overdue
+
+# The ways in which scorers commonly want the final answer written.
+RIGHT = (
+    "{}", "#### {}", "The answer is \\boxed{{{}}}.", "Answer: {}", "<think>So.</think>\n<answer>{}</answer>",
+    "<think>So.</think>\n<answer>\\boxed{{{}}}</answer>",
+)  # fmt: skip
+WRONG = ("", "I do not know.", "#### 987654321\nAnswer: \\boxed{987654321}")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    sample: Sample
+    response: str
+    outcome: Result | str  # Or the cause of its failure.
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    load_failure: str | None = None
+    is_async: bool = False
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if isinstance(attempt.outcome, str)]
+
+    def results(self, data_source: str | None = None) -> list[Result]:
+        mine = (attempt for attempt in self.attempts if data_source in (None, attempt.sample.data_source))
+        return [attempt.outcome for attempt in mine if not isinstance(attempt.outcome, str)]
+
+
+def rehearse(task: Task, samples: Sequence[Sample], env: Mapping[str, str]) -> Rehearsal:
+    with ScorerPool(task, most_processes=1, env=env, quiet=True) as pool:
+        try:
+            return Rehearsal(is_async=pool.load(), attempts=list(_attempts(pool, samples, task.timeout_s)))
+        except LoadError as cause:
+            return Rehearsal(load_failure=str(cause))
+
+
+def _attempts(pool: ScorerPool, samples: Sequence[Sample], timeout_s: float) -> Iterator[Attempt]:
+    for sample in samples:
+        truth = next(iter(accepted(sample.ground_truth)), "")
+        for response in (*(form.format(truth) for form in RIGHT), *WRONG):
+            call = {"data_source": sample.data_source, "solution_str": response, "ground_truth": sample.ground_truth}
+            call["extra_info"] = sample.extra_info | {"num_turns": 2, "rollout_reward_scores": {}}  # As verl adds.
+            try:
+                yield Attempt(sample, response, pool.score(call))
+            except ScoringError as cause:
+                yield Attempt(sample, response, str(cause))
+                if str(cause) == overdue(timeout_s):  # Each further one would cost a whole deadline.
+                    return

@@ -1,0 +1,118 @@
+"""What scores an answer, as data that can travel to another process and be loaded there."""
+
+import importlib
+import importlib.util
+import inspect
+import math
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from amdllm.rewards import gsm8k, text
+from amdllm.rewards.internals import verls_scorer
+
+Function = Callable[..., Any]
+Result = dict[str, Any]  # `score`, and whatever else is to be logged.
+NAMES = ("gsm8k", "math", "exact", "pattern", "format", "custom", "by_source")
+NEED_ANSWERS = ("gsm8k", "math", "exact", "pattern", "by_source")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    weights: dict[str, float]  # By the names above.
+    pattern: str | None = None
+    format: str | None = None
+    path: str | None = None  # With the next two, verl's keys for the user's own function.
+    name: str = "compute_score"
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    plain_sources: list[str] = field(default_factory=list)  # Those that `by_source` may give to the maths scorer.
+
+    def load(self) -> Function:
+        """A function in verl's signature that returns a `Result`. It is a coroutine function if the user's is."""
+        parts = {name: self._load_part(name) for name in self.weights}
+
+        def score(**call: Any) -> Result:
+            return self._combine({name: part(**call) for name, part in parts.items()})
+
+        async def score_and_wait(**call: Any) -> Result:
+            results = {name: part(**call) for name, part in parts.items()}
+            return self._combine(results | {"custom": await results["custom"]})
+
+        return score_and_wait if inspect.iscoroutinefunction(parts.get("custom")) else score
+
+    def _load_part(self, name: str) -> Function:
+        match name:
+            case "gsm8k":
+                return gsm8k.compute_score
+            case "math":
+                return _maths()
+            case "exact":
+                return text.exact
+            case "pattern":
+                return partial(text.by_pattern, re.compile(str(self.pattern), re.DOTALL))
+            case "format":
+                return partial(text.in_format, re.compile(str(self.format), re.DOTALL))
+            case "custom":
+                return partial(getattr(_users_module(str(self.path)), self.name), **self.kwargs)
+            case _:
+                return partial(_by_source, verls_scorer(), set(self.plain_sources))
+
+    def _combine(self, returned: Mapping[str, Any]) -> Result:
+        results = {name: as_result(value) for name, value in returned.items()}
+        scores = {name: result["score"] for name, result in results.items()}
+        logged = {key: value for result in reversed(results.values()) for key, value in result.items()}
+        if len(results) > 1:
+            judge = next((result for name, result in results.items() if name != "format" and "acc" in result), {})
+            logged |= {f"{name}_score": score for name, score in scores.items()} | {"acc": judge.get("acc", 0.0)}
+        return logged | {"score": sum(self.weights[name] * score for name, score in scores.items())}
+
+
+def as_result(returned: Any) -> Result:
+    """A bare number is also the accuracy, as in verl."""
+    if isinstance(returned, Mapping) and "score" not in returned:
+        raise ValueError(f"it returned a dictionary with no 'score', only {list(returned)}")
+    score = returned["score"] if isinstance(returned, Mapping) else returned
+    if not hasattr(score, "__float__") or not math.isfinite(score):
+        raise ValueError(f"it returned {score!r:.80} as the score, which is no finite number")
+    others = returned if isinstance(returned, Mapping) else {"acc": float(score)}
+    return {str(key): _loggable(value) for key, value in others.items()} | {"score": float(score)}
+
+
+def _loggable(value: Any) -> Any:
+    """verl averages whatever is not text."""
+    if value is None or isinstance(value, str | bool | int | float):
+        return value
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return str(value)
+
+
+def _maths() -> Function:
+    from amdllm.rewards.maths import compute_score
+
+    return compute_score
+
+
+def _by_source(verls: Function, plain_sources: set[str], **call: Any) -> Any:
+    try:
+        return verls(**call)
+    except NotImplementedError:
+        if call["data_source"] not in plain_sources:
+            raise LookupError(f"verl has no scorer for the data_source '{call['data_source']}'") from None
+    return _maths()(**call)
+
+
+def _users_module(path: str) -> Any:
+    """Named as in verl: pkg://MODULE, file://PATH or a path."""
+    if path.startswith("pkg://"):
+        return importlib.import_module(path.removeprefix("pkg://").replace("/", "."))
+    spec = importlib.util.spec_from_file_location("users_reward", path.removeprefix("file://"))
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{path} is not a .py file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
