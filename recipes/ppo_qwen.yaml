@@ -23,7 +23,6 @@ actor_rollout_ref:
     fsdp_config: {param_offload: true}
 critic:
   optim: {lr: 1.0e-5}
-  ppo_micro_batch_size_per_gpu: ${micro_batch_up_to:32}
 trainer:
   test_freq: 10
   total_epochs: 50

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.support.commands import SHELL
+from tests.support.inputs import scratch
 from tests.support.samples import samples_folder
 
 
@@ -13,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["AMDLLM_CACHE"] = str(scratch() / "cache")
     SHELL.update(os.environ)
     os.environ["AMDLLM_TUNED_PATH"] = "packed_attention,fused_head"
     if not config.getoption("--gpu"):

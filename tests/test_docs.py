@@ -1,10 +1,11 @@
 import re
 import runpy
 
-from amdllm.config.compose import compose_job, flatten
+from amdllm.config.compose import compose_job
 from amdllm.config.schema import own_defaults
 from amdllm.config.shipped import RECIPES
-from amdllm.training.tuned_model import ARCHITECTURES
+from amdllm.config.trees import flatten
+from amdllm.models.support import ARCHITECTURES
 from tests.support.commands import REPOSITORY
 
 DOCS = REPOSITORY / "docs"

@@ -5,9 +5,9 @@ import pytest
 from omegaconf import OmegaConf
 from verl.utils.config import omega_conf_to_dataclass
 
-from amdllm.config.compose import flatten
 from amdllm.config.schema import own_defaults
 from amdllm.config.shipped import RECIPES
+from amdllm.config.trees import flatten
 from amdllm.training.trainer import refuse_if_verl_objects
 from tests.support.plans import OFFLINE, cluster, node, plan, qwen_plan, refused
 from tests.support.published import AMD_GRPO

@@ -32,6 +32,13 @@ def no_metadata_query() -> Iterator[None]:
         yield
 
 
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id. Ray's public function gives only the cluster's total, and verl needs them on one node."""
+    from ray._private.state import available_resources_per_node
+
+    return available_resources_per_node()
+
+
 @contextmanager
 def job_id_of_this_process() -> Iterator[None]:
     """While `ray.init` starts a cluster, number its job by process id.

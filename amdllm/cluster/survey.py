@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from amdllm.cluster.connection import cluster_address, joined
+from amdllm.cluster.internals import free_resources
 from amdllm.hardware.node import Node, probe
 from amdllm.problems import refusal
 
@@ -19,7 +20,7 @@ def survey(config: DictConfig) -> Iterator[list[Node]]:
     """This machine, or the GPU nodes of the job's cluster, which then stays joined for the block."""
     if address := cluster_address(config):
         with joined(address, config):
-            yield _gpu_nodes()
+            yield probe_nodes(needed="GPU")
     else:
         yield [probe()]
 
@@ -35,10 +36,17 @@ def on_nodes(ray_ids: Sequence[str], function: Callable[..., Any], *args: Any, t
     return ray.get([task.options(scheduling_strategy=at).remote(*args) for at in placements], timeout=timeout_s)
 
 
-def _gpu_nodes() -> list[Node]:
+def probe_nodes(needed: str | None) -> list[Node]:
+    """The joined cluster's nodes: those with the `needed` resource, or all."""
     import ray
 
-    members = [member for member in ray.nodes() if member["Alive"] and member["Resources"].get("GPU", 0) >= 1]
+    members = [node for node in ray.nodes() if node["Alive"] and (not needed or node["Resources"].get(needed, 0) >= 1)]
+    free = free_resources()
+
+    def busy(member: dict[str, Any], resource: str) -> float:
+        total = member["Resources"]
+        return total.get(resource, 0) - free.get(member["NodeID"], total).get(resource, 0)
+
     try:
         nodes = on_nodes([member["NodeID"] for member in members], probe, timeout_s=PROBE_TIMEOUT_S)
     except ray.exceptions.RayError as cause:
@@ -48,8 +56,10 @@ def _gpu_nodes() -> list[Node]:
         replace(
             node,
             ray_id=member["NodeID"],
-            ray_gpus=int(member["Resources"]["GPU"]),
+            ray_gpus=int(member["Resources"].get("GPU", 0)),
             ray_cpus=int(member["Resources"].get("CPU", 0)),
+            busy_gpus=busy(member, "GPU"),
+            busy_cpus=busy(member, "CPU"),
         )
         for node, member in zip(nodes, members, strict=True)
     ]

@@ -11,7 +11,8 @@ from hydra.errors import HydraException
 from amdllm.problems import refusal
 
 _FLAGS = {"--config-name": "config_name", "-cn": "config_name", "--config-path": "config_path", "-cp": "config_path"}
-_PATH_KEY = re.compile(r"(^|[._])(path|dir|files|model|replay|tuning_run)$")
+_PATH_KEY = re.compile(r"(^|[._])(path|dir|files|model|replay|tuning_run|column|encoding)$")
+_PATTERN_KEYS = ("scoring.pattern", "scoring.format")
 
 
 @dataclass
@@ -42,6 +43,8 @@ def _parse(key: str, value: str) -> Override:
     """Take the value as Hydra does where it can, and otherwise as the text that it is."""
     parser = OverridesParser.create()
     literal = f"{key}={_quote(value)}"
+    if key.lstrip("+") in _PATTERN_KEYS and value != "null":
+        return parser.parse_override(f"{key}={_quote(_unquote(value))}")
     if value.startswith("[") and value.endswith("]"):
         literal = f"{key}=[{','.join(_quote(_unquote(item.strip())) for item in value[1:-1].split(','))}]"
     is_path = _PATH_KEY.search(key)

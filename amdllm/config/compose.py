@@ -1,15 +1,14 @@
 """verl's config, then our keys, the recipe and the command line, composed without importing verl."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -18,7 +17,9 @@ from amdllm.config.arguments import Arguments, read_arguments
 from amdllm.config.recipes import read_yaml, recipe_chain
 from amdllm.config.schema import check_own_keys, own_defaults
 from amdllm.config.shipped import CONF
-from amdllm.problems import Refusal, first_line, nearest, refusal
+from amdllm.config.strays import Stray, find_strays
+from amdllm.config.trees import flatten, remove_added
+from amdllm.problems import first_line, refusal
 
 WITHOUT_VERL = CONF / "without_verl"
 
@@ -30,41 +31,43 @@ class Job:
     name: str
     config: DictConfig
     given: frozenset[str]  # The keys that the user or the recipe set.
+    typed: frozenset[str]  # Those on the command line.
     stock: dict[str, Any]  # Every key without them, flat.
     has_recipe: bool
+    strays: list[Stray]  # Those that are mistakes are not in `config`.
 
 
 def compose_job(words: Sequence[str], needs_verl: bool = True) -> Job:
+    """Hydra makes the choices among config groups. Values are set here, so that one bad key does not hide the next."""
     arguments = read_arguments(words)
     recipes = recipe_chain(arguments.recipe) if arguments.recipe is not None else []
     folder = _primary_folder(arguments) if needs_verl or find_spec("verl") else WITHOUT_VERL
-    if folder == WITHOUT_VERL:
-        recipes = [layer for layer in recipes if "defaults" not in layer]  # Choices among verl's groups.
-    stock = _stock(folder, arguments.config_name)
-    try:
-        config = _compose(folder, arguments.config_name, recipes, [str(o.input_line) for o in arguments.overrides])
-    except Refusal as refused:
-        raise _with_spelling_help(refused, stock) from None
+    choices = [layer for layer in recipes if "defaults" in layer and folder != WITHOUT_VERL]
+    groups = [str(override.input_line) for override in arguments.overrides if _is_hydras(override, folder)]
+    config = _compose(folder, arguments.config_name, choices, groups)
+    stock = flatten(config)
+
+    added = {key: value for layer in recipes if "defaults" not in layer for key, value in flatten(layer).items()}
+    given, typed = set(added), set[str]()
+    _set(config, added)
+    for override in arguments.overrides:
+        if not _is_hydras(override, folder):
+            settings = _apply(config, override, stock)
+            typed |= settings.keys()
+            added |= settings if override.is_add() or override.is_force_add() else {}
     if arguments.model is not None:
         config.model = arguments.model
-    check_own_keys(config)
-
-    layers = [*recipes, *({override.key_or_group: override.value()} for override in arguments.overrides)]
     if _is_the_users(folder):
-        layers.append(read_yaml(folder / f"{arguments.config_name.removesuffix('.yaml')}.yaml"))
-    given = frozenset(key for layer in layers for key in flatten(layer))
-    return Job(Path(arguments.recipe or "run").stem, config, given, stock, bool(recipes))
+        given |= flatten(read_yaml(folder / f"{arguments.config_name.removesuffix('.yaml')}.yaml")).keys()
 
-
-def flatten(tree: Any) -> dict[str, Any]:
-    def leaves(node: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-        if isinstance(node, dict) and node:
-            for key, child in node.items():
-                yield from leaves(child, (*path, str(key)))
-        elif path:
-            yield ".".join(path), node
-
-    return dict(leaves(OmegaConf.to_container(tree) if isinstance(tree, DictConfig) else tree, ()))
+    verl = None if folder == WITHOUT_VERL else verl_config_folder().parents[1]
+    strays = list(find_strays(flatten(config), stock, own_defaults(), added, verl))
+    for stray in strays:
+        if stray.is_mistake:
+            remove_added(config, stray.key, stock)
+    check_own_keys(config)
+    name = Path(arguments.recipe or "run").stem
+    return Job(name, config, frozenset(given | typed), frozenset(typed), stock, bool(recipes), strays)
 
 
 def verl_config_folder() -> Path:
@@ -88,33 +91,44 @@ def _is_the_users(folder: Path) -> bool:
     return folder != WITHOUT_VERL and folder != verl_config_folder()
 
 
-@cache
-def _stock(folder: Path, primary: str) -> dict[str, Any]:
-    return flatten(_compose(folder, primary, [], []))
+def _is_hydras(override: Override, folder: Path) -> bool:
+    """A choice among config groups, or one of Hydra's own settings."""
+    name = override.key_or_group
+    folders = [folder, verl_config_folder()] if _is_the_users(folder) else [folder]
+    is_group = any((folder / name).is_dir() for folder in folders) and not isinstance(override.value(), dict)
+    return is_group or override.package is not None or "/" in name or name.startswith("hydra.")
 
 
-def _compose(folder: Path, primary: str, recipes: list[dict[str, Any]], overrides: list[str]) -> DictConfig:
+def _compose(folder: Path, primary: str, choices: list[dict[str, Any]], groups: list[str]) -> DictConfig:
     store = ConfigStore.instance()
-    names = [f"layer{index}" for index in range(len(recipes) + 1)]
-    for name, layer in zip(names, [own_defaults(), *recipes], strict=True):
+    names = [f"layer{index}" for index in range(len(choices) + 1)]
+    for name, layer in zip(names, [own_defaults(), *choices], strict=True):
         store.store(name, layer, group=f"amdllm/{name}", package="_global_")
     layers = [f"+amdllm/{name}={name}" for name in names]
     if _is_the_users(folder):
         layers.append(f"hydra.searchpath=['file://{verl_config_folder()}']")
     try:
         with hydra.initialize_config_dir(str(folder), version_base=None):
-            return hydra.compose(primary, [*layers, *overrides])
+            return hydra.compose(primary, [*layers, *groups])
     except (HydraException, OmegaConfBaseException, ValueError) as cause:
         detail = str(cause).partition("Config search path")[0].strip().splitlines()
         because = f" ({first_line(cause.__cause__)})" if cause.__cause__ and len(detail) == 1 else ""
         raise refusal(detail[0] + because, fix=" ".join(map(str.strip, detail[1:])) or "check that setting") from None
 
 
-def _with_spelling_help(refused: Refusal, stock: dict[str, Any]) -> Refusal:
-    unknown = re.match(r"Could not override '(.+?)'\.$", refused.problems[0].message)
-    if not unknown:
-        return refused
-    key = unknown[1]
-    guess = nearest(key, stock) or next((known for known in stock if known.endswith(f".{key}")), None)
-    add = f"+{key}=... to add a new key"
-    return refusal(f"There is no key {key}.", key, fix=f"{guess}=..., or {add}" if guess else add)
+def _apply(config: DictConfig, override: Override, stock: dict[str, Any]) -> dict[str, Any]:
+    key = override.key_or_group
+    if override.is_delete():
+        remove_added(config, key, stock)
+        return {key: None}
+    settings = flatten({key: override.value()})
+    _set(config, settings)
+    return settings
+
+
+def _set(config: DictConfig, settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        try:
+            OmegaConf.update(config, key, value, merge=value == {}, force_add=True)
+        except (OmegaConfBaseException, ValueError, TypeError) as cause:
+            raise refusal(f"{key} cannot be set: {first_line(cause)}.", key, fix="check that setting") from None

@@ -8,7 +8,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from amdllm.config.workarounds import load_workarounds
 from amdllm.hardware.devices import PLATFORMS
-from amdllm.problems import first_line, refusal
+from amdllm.problems import first_line, nearest, refusal
 
 
 @dataclass
@@ -26,6 +26,31 @@ class Run:
 class TunedPath:
     packed_attention: bool = True
     fused_head: bool = True
+
+
+@dataclass
+class Prepare:
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    encoding: str | None = None
+
+
+@dataclass
+class Scoring:
+    scorer: Any = None  # A name, or names with their weights.
+    pattern: str | None = None
+    format: str = r"^\s*<think>.*?</think>\s*<answer>.*?</answer>\s*$"
+    timeout_s: float = 30.0
+    max_failed_share: float = 0.05
+    failed_score: float | None = None
+    processes: int = 16
+    rehearse: bool = True
+
+
+@dataclass
+class Memory:
+    gpu_gib: float | None = None
+    check: bool = True
 
 
 @dataclass
@@ -66,6 +91,9 @@ class OwnKeys:
     output: str = "text"
     cluster: Cluster = field(default_factory=Cluster)
     run: Run = field(default_factory=Run)
+    prepare: Prepare = field(default_factory=Prepare)
+    scoring: Scoring = field(default_factory=Scoring)
+    memory: Memory = field(default_factory=Memory)
     tuned_path: TunedPath = field(default_factory=TunedPath)
     tuning_run: str | None = None
     tune: Tune = field(default_factory=Tune)
@@ -87,14 +115,12 @@ def check_own_keys(config: DictConfig) -> None:
 
     require_choice(config, "platform", ("auto", *PLATFORMS))
     require_choice(config, "output", ("text", "json"))
-    known = own_defaults()["workarounds"]
     for name in config.workarounds:
-        if name not in known:
-            raise refusal(f"There is no workaround '{name}'.", f"workarounds.{name}", fix=f"use {', '.join(known)}")
         require_choice(config, f"workarounds.{name}", ("auto", True, False))
 
 
 def require_choice(config: DictConfig, key: str, choices: tuple[Any, ...]) -> None:
     if (value := OmegaConf.select(config, key)) not in choices:
         listed = "|".join(str(choice).lower() for choice in choices)
-        raise refusal(f"'{value}' is not a value of {key}.", key, fix=f"{key}={listed}")
+        guess = nearest(str(value).lower(), listed.split("|")) or listed.partition("|")[0]
+        raise refusal(f"'{value}' is not a value of {key}, which takes {listed}.", key, fix=f"{key}={guess}")

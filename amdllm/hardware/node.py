@@ -25,10 +25,13 @@ class Node:
     cores: int
     versions: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)  # Masks and shared variables only.
+    gpu_bytes: int | None = None  # Of the smallest.
     # Of a node in a cluster that is already running:
     ray_id: str | None = None
     ray_gpus: int = 0
     ray_cpus: int = 0
+    busy_gpus: float = 0  # Held by other jobs.
+    busy_cpus: float = 0
 
 
 def probe() -> Node:
@@ -36,11 +39,12 @@ def probe() -> Node:
     versions = {"amdllm": __version__, "python": platform.python_version()}
     return Node(
         name=socket.gethostname(),
-        platform=gpus[0] if gpus else "cpu",
+        platform=gpus[0].platform if gpus else "cpu",
         installed_gpus=len(gpus),
         cores=count_cores(),
         versions=versions | {name: _version(name) for name in PACKAGES if find_spec(name)},
         env=shared_variables(os.environ) | {name: os.environ[name] for name in masks.MASKS if name in os.environ},
+        gpu_bytes=min((gpu.memory_bytes for gpu in gpus if gpu.memory_bytes), default=None),
     )
 
 

@@ -1,111 +1,164 @@
-"""What `data.train_files` and `data.val_files` name, and which of it must be converted for verl."""
+"""What `data.train_files` and `data.val_files` hold, and which of it must be converted for verl."""
 
 import glob
-import math
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from amdllm.data import gsm8k, tiny
-from amdllm.data.reader import SUFFIXES, DataError, read_records
-from amdllm.data.rows import Row
+from amdllm.data import hub
+from amdllm.data.records import DataError, Reading, UnreachableError
+from amdllm.data.sources import Source
+from amdllm.data.survey import Survey, survey
+from amdllm.models.chat import BrokenTokenizerError, Chat
+from amdllm.planning.cache import remembered, stamp
 from amdllm.planning.draft import Draft
-from amdllm.problems import Problem, error, first_line, warning
+from amdllm.planning.lengths import CONTEXT, context_limit, length_key
+from amdllm.planning.site import Reach
+from amdllm.problems import error, warning
 
 TRAIN, VALIDATION = "data.train_files", "data.val_files"
-BUILTIN = {f"builtin:{name}-{split}": (name, split) for name in ("gsm8k", "tiny") for split in ("train", "test")}
+FILTER = "data.filter_overlong_prompts"
+SPLITS = {TRAIN: ("train",), VALIDATION: ("validation", "test", "val", "dev")}
 
 
-class _Unreachable(Exception):
-    pass
+@dataclass
+class Dataset:
+    """The sources of one key."""
+
+    key: str
+    reading: Reading
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)  # Of those that were surveyed, as often as they were given.
+    is_known: bool = True  # Every source was surveyed.
+    dropped: int = 0
+    target: Path | None = None  # Where the surveyed sources are written as one file, unless verl can read them.
+
+    @property
+    def rows(self) -> int:
+        return sum(self.surveys[name].rows for name in self.names) - self.dropped
+
+    def as_json(self) -> dict[str, Any]:
+        notes = {name: found.notes for name, found in self.surveys.items()}
+        return {"rows": self.rows if self.is_known else None, "left_out": self.dropped, "sources": notes}
+
+    def sources(self) -> list[Source]:
+        return [Source(name, self.reading) for name in self.names]
 
 
-def plan_datasets(draft: Draft, inputs: Path, must_reach: bool, on_cluster: bool) -> dict[Path, list[Row]]:
-    """The files to write before training, with their rows."""
+def plan_datasets(
+    draft: Draft, chat: Chat | None, positions: int | None, needs_answers: bool, inputs: Path, reach: Reach
+) -> list[Dataset]:
     if draft["data.custom_cls.path"]:
-        return {}
-    staged = _plan_key(draft, TRAIN, inputs / "train", must_reach, on_cluster)
+        return []
+    keys = {TRAIN: "train", VALIDATION: "validation"}
     validates = draft["trainer.val_before_train"] or draft["trainer.test_freq"] > 0
     if not validates and (draft[VALIDATION] in ("builtin:gsm8k-test", None) or not draft.is_given(VALIDATION)):
         draft.replace(VALIDATION, f"${{{TRAIN}}}", "verl opens a validation set even when it never validates.")
-        return staged
-    return staged | _plan_key(draft, VALIDATION, inputs / "validation", must_reach, on_cluster)
+        del keys[VALIDATION]
+    datasets = []
+    for key, stem in keys.items():
+        how = {name: draft[f"prepare.{name}"] for name in ("prompt_column", "answer_column", "encoding")}
+        reading = Reading(**how, needs_answers=needs_answers, prompt_key=draft["data.prompt_key"], splits=SPLITS[key])
+        dataset = _survey_sources(draft, Dataset(key, reading), chat, reach)
+        _check_overlong(draft, dataset, positions)
+        _stage(draft, dataset, inputs / f"{stem}.parquet")
+        datasets.append(dataset)
+    return datasets
 
 
-def _plan_key(draft: Draft, key: str, stem: Path, must_reach: bool, on_cluster: bool) -> dict[Path, list[Row]]:
+def training_rows(draft: Draft, datasets: list[Dataset]) -> int | None:
+    rows = datasets[0].rows if datasets and datasets[0].is_known else None
+    most = draft["data.train_max_samples"]
+    return min(most, rows or most) if most > 0 else rows
+
+
+def _named(draft: Draft, key: str) -> list[str]:
     given = draft[key]
-    sources = [given] if isinstance(given, str) else [str(source) for source in given or []]
-    if not sources:
-        draft.problems.append(error("No data is named.", key, fix=f"{key}=FILE"))
-    files, staged = [], {}
-    for index, source in enumerate(sources):
+    return [str(given)] if isinstance(given, str | int | float) else [str(name) for name in given or []]
+
+
+def _survey_sources(draft: Draft, dataset: Dataset, chat: Chat | None, reach: Reach) -> Dataset:
+    key, names, most_tokens = dataset.key, _named(draft, dataset.key), draft[length_key(draft, "prompt")]
+    if not names or not (draft.is_given(key) or Path(names[0]).exists()):
+        other = "trainer.val_before_train=false trainer.test_freq=-1 trains without; or " if key == VALIDATION else ""
+        report = error if reach.must or not names else warning
+        draft.problems.append(report("No data is named.", key, fix=f"{other}{key}=FILE"))
+        names = []
+    for name in names:
         try:
-            rows = _converted(source, draft["data.prompt_key"])
+            if "://" in name and not name.startswith(hub.PREFIX):
+                draft.problems.append(
+                    warning(f"{name} was not checked. verl reads it as it is.", key, fix=f"{key}=FILE")
+                )
+                continue
+            source = Source(name, dataset.reading)
+            subject = source.fingerprint(), most_tokens, chat, chat and stamp(chat.tokenizer_file)
+            dataset.surveys[name] = remembered(subject, partial(survey, source, chat, most_tokens))
+            dataset.names.append(name)
+        except UnreachableError as cause:
+            if reach.must and not (reach.on_cluster and name.endswith(".parquet")):  # Only the nodes may have it.
+                draft.problems.append(error(str(cause), key, fix=f"{key}=FILE"))
+            else:
+                draft.problems.append(warning(f"The data was not checked. {cause}", key, fix=f"{key}=FILE"))
         except DataError as cause:
-            rows = None
-            fix = "give Parquet or JSON Lines with verl's columns, or with GSM8K's question and answer"
-            draft.problems.append(error(str(cause), key, fix=fix))
-        except _Unreachable as cause:
-            rows = None
-            only_here = on_cluster and source not in BUILTIN  # The nodes may have a file that this machine lacks.
-            draft.problems.append(_unreachable(str(cause), key, is_error=must_reach and not only_here))
-        if rows:
-            source = f"{stem}-{index}.parquet"
-            staged[Path(source)] = rows
-        files.append(source)
-    if staged:
-        draft.replace(key, files, f"The rows of {', '.join(sources)}, as verl reads them.")
-    if key == TRAIN and len(staged) == len(files) > 0:
-        _check_length(draft, sum(map(len, staged.values())))
-    return staged
+            draft.problems.append(cause.for_key(key))
+        except BrokenTokenizerError as cause:
+            draft.problems.append(error(str(cause), "model", fix="copy or download the model again"))
+    dataset.is_known = bool(names) and dataset.names == names
+    return dataset
 
 
-def _converted(source: str, prompt_key: str) -> list[Row] | None:
-    """None for what verl reads as it is."""
-    if source.startswith("builtin:"):
-        return _builtin(source)
-    path = Path(source)
-    if "://" in source or (glob.has_magic(source) and not path.exists()):
-        return None
-    if not path.exists():
-        raise _Unreachable(f"{path} does not exist.")
-    if path.suffix == ".json":
-        return None
-    if path.suffix.lower() not in SUFFIXES:
-        raise DataError(str(path), f"is not a {' or '.join(SUFFIXES)} file")
-    first = next(read_records(path), None)
-    if first is None:
-        raise DataError(str(path), "has no rows")
-    if isinstance(first.fields.get(prompt_key), list):
-        return None
-    if prompt_key != "prompt":
-        raise DataError(f"{first.place}, field '{prompt_key}'", "is not a list of messages")
-    return gsm8k.convert(read_records(path))
-
-
-def _builtin(source: str) -> list[Row]:
-    if source not in BUILTIN:
-        raise DataError(source, f"is none of {', '.join(BUILTIN)}")
-    name, split = BUILTIN[source]
-    if name == "tiny":
-        return tiny.rows(split)
-    try:
-        path = gsm8k.fetch(split)
-    except Exception as cause:  # The hub's client raises errors of three libraries.
-        raise _Unreachable(f"GSM8K's {split} split cannot be fetched from the hub: {first_line(cause)}") from None
-    return gsm8k.convert(read_records(path))
-
-
-def _unreachable(message: str, key: str, is_error: bool) -> Problem:
-    fix = f"{key}=FILE, with a file in verl's schema or GSM8K's raw JSON Lines"
-    return error(message, key, fix=fix) if is_error else warning(f"The data was not checked. {message}", key, fix=fix)
-
-
-def _check_length(draft: Draft, rows: int) -> None:
-    if rows < (batch := draft["data.train_batch_size"]):
-        message = f"The {rows} training rows do not fill one batch of {batch}."
-        draft.problems.append(error(message, TRAIN, "data.train_batch_size", fix=f"data.train_batch_size={rows}"))
+def _check_overlong(draft: Draft, dataset: Dataset, positions: int | None) -> None:
+    surveys = [dataset.surveys[name] for name in dataset.names]
+    if not (count := sum(found.overlong for found in surveys)):
         return
-    steps, epochs, per_epoch = draft["trainer.total_training_steps"], draft["trainer.total_epochs"], rows // batch
-    if steps and steps > epochs * per_epoch:
-        message = f"Training ends with epoch {epochs}, at step {epochs * per_epoch} of the {steps} asked for."
-        fix = f"trainer.total_epochs={math.ceil(steps / per_epoch)}"
-        draft.problems.append(error(message, "trainer.total_training_steps", "trainer.total_epochs", fix=fix))
+    key, (longest, place) = length_key(draft, "prompt"), max(found.longest for found in surveys)
+    message = (
+        f"{count:,} of the {dataset.rows:,} prompts of {dataset.key} have more than {draft[key]:,} tokens, with the "
+        f"chat template. The longest has {longest:,} ({place})."
+    )
+    needed = longest + draft[length_key(draft, "response")]
+    room = {key: longest} | ({CONTEXT: needed} if needed > (context_limit(draft, positions) or needed) else {})
+    fits = needed <= (positions or needed)
+    filtering = (
+        {FILTER: True, "data.max_prompt_length": draft[key]} if key != "data.max_prompt_length" else {FILTER: True}
+    )
+    if count == dataset.rows and not fits:
+        draft.problems.append(error(message, dataset.key, key, fix="use a model with a longer context"))
+        dataset.is_known = False
+    elif draft[FILTER] and draft["data.max_prompt_length"] <= draft[key] and count < dataset.rows:
+        dataset.dropped = count
+        draft.advise(
+            f"{message} They are left out, and {dataset.rows:,} remain.", key, mend=room if fits else filtering
+        )
+    elif draft["data.truncation"] == "left" and not draft[FILTER]:
+        draft.advise(f"{message} They lose their beginnings.", "data.truncation", mend=room if fits else filtering)
+    else:
+        dataset.dropped = 0 if fits else count
+        outcome = "None would remain." if draft[FILTER] else "verl would cut off their beginnings."
+        draft.reject(f"{message} {outcome}", key, FILTER, mend=room if fits else filtering)
+
+
+def _stage(draft: Draft, dataset: Dataset, target: Path) -> None:
+    """verl joins a key's files, and fails if their columns differ."""
+    surveys = list(dataset.surveys.values())
+    schemas = sorted({found.schema for found in surveys})
+    if all(found.is_verls for found in surveys) and len(schemas) <= 1 and all(map(_is_one_file, dataset.names)):
+        return
+    if len(schemas) > 1 and (fault := remembered(schemas, partial(_misfit, schemas))):
+        message = f"{' and '.join(dataset.surveys)} do not fit one table: {fault}."
+        draft.problems.append(error(message, dataset.key, fix="give each field one type in all of the files"))
+    dataset.target = target
+    unread = [name for name in _named(draft, dataset.key) if name not in dataset.surveys]
+    draft.replace(dataset.key, [str(target), *unread], f"The rows of {', '.join(dataset.names)}, as verl reads them.")
+
+
+def _is_one_file(name: str) -> bool:
+    return Path(name).is_file() and not glob.has_magic(name)
+
+
+def _misfit(schemas: list[bytes]) -> str | None:
+    from amdllm.data.parquet import conflict
+
+    return conflict(schemas)

@@ -1,9 +1,10 @@
 """A config on its way to a plan, with a record of each change and each problem."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -11,9 +12,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from amdllm.config.compose import Job
 from amdllm.config.shipped import read_conf
-from amdllm.problems import Problem, first_line, refusal
+from amdllm.config.trees import Unset, as_overrides, flatten, remove_added
+from amdllm.problems import Problem, error, first_line, refusal, warning
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+MODEL, REFERENCE = "actor_rollout_ref.model", "actor_rollout_ref.ref"
+GPUS, NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
 POLICY_PATH, CRITIC_PATH = "actor_rollout_ref.model.path", "critic.model.path"
 
 
@@ -37,13 +41,52 @@ class Draft:
         self.job = job
         self.config = deepcopy(job.config)
         self.problems: list[Problem] = []
+        self.given = set(job.given)
         self._reasons: dict[str, str] = {}
+        self._before_mending: dict[str, Any] = {}
 
     def __getitem__(self, key: str) -> Any:
         return OmegaConf.select(self.config, key)
 
     def is_given(self, key: str) -> bool:
-        return key in self.job.given
+        return key in self.given
+
+    def written(self) -> dict[str, Any]:
+        """Flat, with interpolations as they were written."""
+        return flatten(self.config)
+
+    def set_as_given(self, settings: Mapping[str, Any]) -> None:
+        for key, value in settings.items():
+            if value is Unset:
+                remove_added(self.config, key, self.job.stock)
+                self.given.discard(key)
+            else:
+                OmegaConf.update(self.config, key, value, merge=False, force_add=True)
+                self.given.add(key)
+
+    def reject(self, message: str, *keys: str, mend: Mapping[str, Any]) -> None:
+        """Record an error, and plan on as if its fix had been pasted, so that the fixes of a plan agree."""
+        self.problems.append(error(message, *keys, fix=as_overrides(mend, self.job.stock)))
+        written = self.written()
+        for key in mend:
+            self._before_mending.setdefault(key, written.get(key, Unset))
+            self._reasons.pop(key, None)
+        self.set_as_given(mend)
+
+    def advise(self, message: str, *keys: str, mend: Mapping[str, Any]) -> None:
+        self.problems.append(warning(message, *keys, fix=as_overrides(mend, self.job.stock)))
+
+    def resolved(self) -> Any:
+        """As plain data, and without the mending."""
+        tree: Any = OmegaConf.to_container(self.config, resolve=True)
+        for key, value in self._before_mending.items():
+            *sections, name = key.split(".")
+            parent: Any = reduce(lambda node, section: node.get(section) or {}, sections, tree)
+            if value is Unset:
+                parent.pop(name, None)
+            elif "${" not in str(value):
+                parent[name] = value
+        return tree
 
     def derive(self, key: str, value: Any, reason: str) -> None:
         """Set a key that neither the user nor the recipe has set."""
@@ -75,6 +118,14 @@ class Draft:
     @property
     def has_reference(self) -> bool:
         return bool(self["algorithm.use_kl_in_reward"] or self[f"{ACTOR}.use_kl_loss"])
+
+    @property
+    def ranks(self) -> int:
+        return self[GPUS] * self[NODES]
+
+    @property
+    def lora_rank(self) -> int:
+        return max(self[f"{MODEL}.lora.rank"] or 0, 0) or self[f"{MODEL}.lora_rank"] or 0
 
     def is_read(self, key: str) -> bool:
         if key.startswith(("critic.", "trainer.max_critic")):

@@ -37,6 +37,10 @@ class Environment:
         for name in set(configured) & set(MASKS):
             fix = f"export {name} in the shell that starts Ray"
             draft.problems.append(error("Ray gives each worker its own GPU mask.", f"{ENV_KEY}.{name}", fix=fix))
+        for name, value in list(configured.items()):
+            if value is not None and not isinstance(value, str):
+                mend = {(key := f"{ENV_KEY}.{name}"): _text(value)}
+                draft.advise(f"Ray takes only text for a variable, so this becomes '{_text(value)}'.", key, mend=mend)
         first, *others = (shared_variables(node.env) for node in site.nodes)
         on_every_node = {name: value for name, value in first.items() if all(n.get(name) == value for n in others)}
         layers = {
@@ -51,6 +55,11 @@ class Environment:
 
     def values(self) -> dict[str, str]:
         return {name: variable.value for name, variable in sorted(self.variables.items())}
+
+    def of_the_user(self) -> dict[str, str]:
+        return {
+            name: variable.value for name, variable in self.variables.items() if variable.owner in ("config", "job")
+        }
 
     def offer(self, values: Mapping[str, str], owner: str) -> None:
         for name, value in values.items():

@@ -1,32 +1,38 @@
-"""How many ranks and helper processes a job gets, and how its embedded Ray starts."""
+"""How many ranks and helper processes a job gets, and whether Ray can place them."""
 
 import math
+from dataclasses import dataclass
 
-from amdllm.config.compose import flatten
-from amdllm.config.workarounds import Workaround
-from amdllm.hardware import masks
-from amdllm.hardware.devices import family
-from amdllm.planning.draft import ACTOR, ROLLOUT, Draft
+from amdllm.planning.batches import MINI_BATCH, SAMPLES
+from amdllm.planning.draft import ACTOR, GPUS, NODES, ROLLOUT, Draft
+from amdllm.planning.parallel import DP, TP, group_size, replica_fits, roles
 from amdllm.planning.site import Site
 from amdllm.problems import error, refusal, warning
 
-GPUS, NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
 RAY_INIT = "ray_kwargs.ray_init"
-MINI_BATCH = f"{ACTOR}.ppo_mini_batch_size"
-ROLLOUT_SIZES = (f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLLOUT}.data_parallel_size")
 STORAGE = "transfer_queue.backend.SimpleStorage"
 STORAGE_UNITS = f"{STORAGE}.num_data_storage_units"
 VERL_HELPERS = 8  # verl's default for each kind of helper process.
 CPUS_PER_RANK = 3  # What verl reserves from Ray.
 
 
+@dataclass(frozen=True)
+class Pool:
+    """GPUs that a job needs beside the trainer's."""
+
+    purpose: str
+    section: str
+    nodes: int
+    gpus: int
+
+
 def derive_layout(draft: Draft, site: Site) -> None:
-    _derive_ranks(draft, site)
+    _derive_ranks(draft, site, _left_for_trainer(draft, site))
     helpers = min(max(min(node.cores for node in site.nodes) // 4, 1), VERL_HELPERS)
     if not site.embedded:
         reason = "The queue would otherwise wait for ever for a CPU on a head node that has none."
         draft.derive(f"{STORAGE}.required_node_resource", "GPU", reason)
-    if spare := [cpus - _cpus_needed(draft[GPUS], storage_units=0) for cpus in _ray_cpus(draft, site)]:
+    if spare := [cpus - cpus_needed(draft[GPUS], storage_units=0) for cpus in _ray_cpus(draft, site)]:
         units = min(max(min(spare), 1) * len(spare), helpers)
         draft.derive(STORAGE_UNITS, units, "Each of the queue's storage units takes one of Ray's CPUs.")
     if helpers < VERL_HELPERS:
@@ -36,79 +42,85 @@ def derive_layout(draft: Draft, site: Site) -> None:
         draft.derive("data.dataloader_num_workers", 0, reason)
     if site.embedded and not site.assumed:
         _derive_ray_resources(draft, site)
-    _check_cpus(draft, site)
+    _check_room(draft, site)
 
 
-def ray_start_env(draft: Draft, site: Site, workarounds: list[Workaround]) -> dict[str, str | None]:
-    """The changes to the shell's environment with which the embedded Ray starts. None means unset."""
-    node, settle_masks = site.nodes[0], any(entry.name == "gpu_masks" for entry in workarounds)
-    if not site.embedded:
-        if settle_masks:
-            _check_cluster_masks(draft, site)
-        return {}
-    if site.platform == "cpu":
-        # Ray hands out whatever the mask lists, and no GPU answers to a negative number.
-        mask = masks.HIP if family(node.platform) == "rocm" else masks.CUDA
-        return dict.fromkeys(masks.MASKS) | {mask: ",".join(str(-1 - rank) for rank in range(site.gpus[0]))}
-    if not settle_masks:
-        return {}
-    wanted = masks.masks_for_ray(node.env, node.installed_gpus)
-    changes = {name: value for name, value in wanted.items() if node.env.get(name) != value}
-    if changes:
-        given = " ".join(f"{name}={node.env[name]}" for name in masks.MASKS if name in node.env)
-        now = (
-            f"{masks.HIP}={wanted[masks.HIP]}, the same GPUs" if wanted[masks.HIP] else "no mask, as that is every GPU"
-        )
-        fix = "none is needed; workarounds.gpu_masks=false leaves the masks alone"
-        draft.problems.append(warning(f"In place of {given}, Ray starts with {now}.", fix=fix))
-    return changes
+def cpus_needed(ranks: int, storage_units: int) -> int:
+    """On one node: its ranks, the transfer queue's controller and storage, and one to schedule other actors on."""
+    return CPUS_PER_RANK * ranks + 1 + storage_units + 1
 
 
-def _derive_ranks(draft: Draft, site: Site) -> None:
-    """The most GPUs that verl can split a mini-batch over, on the fewest nodes."""
-    found = [
-        (nodes, gpus)
-        for gpus in range(1, max(site.gpus) + 1)
-        for nodes in range(1, sum(count >= gpus for count in site.gpus) + 1)
-        if all(not draft.is_given(key) or draft[key] == value for key, value in ((NODES, nodes), (GPUS, gpus)))
-    ]
+def _pools(draft: Draft, site: Site) -> list[Pool]:
+    judge = "reward.reward_model"
+    wanted = {
+        ("the separate rollout", ROLLOUT): draft["trainer.v1.trainer_mode"] == "separate_async",
+        ("the reward model", judge): draft[f"{judge}.enable_resource_pool"],
+        ("the teacher", "distillation"): draft["distillation.enabled"],
+    }
+    pools = []
+    for purpose, section in filter(wanted.get, wanted):
+        follows_trainer = section == ROLLOUT and not {GPUS, f"{ROLLOUT}.n_gpus_per_node"} & draft.given
+        gpus = max(site.gpus) if follows_trainer else draft[f"{section}.n_gpus_per_node"]
+        pools.append(Pool(purpose, section, draft[f"{section}.nnodes"], gpus))
+    return pools
+
+
+def _left_for_trainer(draft: Draft, site: Site) -> list[int]:
+    """The GPUs of each node, less those of the job's other pools."""
+    left = list(site.gpus)
+    for pool in [] if site.assumed or site.platform == "cpu" else _pools(draft, site):
+        hosts = sorted((index for index, count in enumerate(left) if count >= pool.gpus), key=left.__getitem__)
+        for index in hosts[: pool.nodes]:
+            left[index] -= pool.gpus
+        if len(hosts) < pool.nodes or not any(left):
+            keys = [f"{pool.section}.{name}" for name in ("nnodes", "n_gpus_per_node")]
+            found = " + ".join(map(str, site.gpus))
+            message = f"{pool.nodes} x {pool.gpus} GPUs for {pool.purpose} do not fit beside a trainer on {found}."
+            raise refusal(message, *keys, fix=f"add GPUs, or lower {' or '.join(keys)}")
+    return left
+
+
+def _layouts(free: list[int]) -> list[tuple[int, int]]:
+    """(nodes, GPUs on each): the most GPUs first, and among equals the fewest nodes."""
+    found = [(nodes, gpus) for gpus in range(1, max(free) + 1) for nodes in range(1, sum(n >= gpus for n in free) + 1)]
+    return sorted(found, key=lambda layout: (math.prod(layout), layout[1]), reverse=True)
+
+
+def _derive_ranks(draft: Draft, site: Site, free: list[int]) -> None:
+    """The most GPUs that verl can split a mini-batch over. If there are none such, later checks mend the sizes."""
+    asked = {key: draft[key] for key in (NODES, GPUS) if draft.is_given(key)}
+    found = [(n, g) for n, g in _layouts(free) if (asked.get(NODES, n), asked.get(GPUS, g)) == (n, g)]
     if not found:
-        asked = " x ".join(str(draft[key]) if draft.is_given(key) else "some" for key in (NODES, GPUS))
-        message = f"The job asks for {asked} GPUs, and {' + '.join(map(str, site.gpus))} were found."
-        raise refusal(message, NODES, GPUS, fix=f"leave out {NODES} and {GPUS} to use what is there")
+        found = [next((n, g) for n, g in _layouts(free) if n <= asked.get(NODES, n) and g <= asked.get(GPUS, g))]
+        shown = " x ".join(str(asked.get(key, "some")) for key in (NODES, GPUS))
+        where = "were found" if free == list(site.gpus) else "are left for the trainer"
+        message = f"The job asks for {shown} GPUs, and {' + '.join(map(str, free))} {where}."
+        draft.reject(message, NODES, GPUS, mend=dict(zip((NODES, GPUS), found[0], strict=True)))
 
-    samples, group = draft[MINI_BATCH] * draft[f"{ROLLOUT}.n"], _fixed_group(draft)
-    shards = draft[f"{ACTOR}.ulysses_sequence_parallel_size"] or 1
-    found.sort(key=lambda layout: (math.prod(layout), layout[1]), reverse=True)
-    most = found[0]
-    even = [layout for layout in found if samples * shards % math.prod(layout) == 0 == math.prod(layout) % group]
-    nodes, gpus = even[0] if even else most
+    written = draft.written()  # A size that a recipe interpolates adapts by itself.
+    tp, dp = (written[key] if draft.is_given(key) and type(written[key]) is int else 1 for key in (TP, DP))
+    groups, samples = [group_size(draft, role) for role in roles(draft)], draft[MINI_BATCH] * draft[SAMPLES]
+
+    def obstacle(nodes: int, gpus: int) -> tuple[str, str] | None:
+        ranks = nodes * gpus
+        if not replica_fits(tp, dp, gpus, nodes) or any(ranks % group for group in groups):
+            return f"they work in groups of {math.lcm(tp * dp, *groups)}", f"use parallel sizes that divide {ranks}"
+        if samples % (ranks // group_size(draft, ACTOR)):
+            fix = f"make {MINI_BATCH} and data.train_batch_size multiples of {ranks}"
+            return f"the {samples} samples of a mini-batch must split evenly", fix
+        return None
+
+    nodes, gpus = next((layout for layout in found if not obstacle(*layout)), found[0])
     draft.derive(NODES, nodes, "The nodes that were found.")
     draft.derive(GPUS, gpus, "One rank on each node's CPUs." if site.platform == "cpu" else "The GPUs that were found.")
-
-    offered = math.prod(most) if draft.is_given(GPUS) or draft.is_given(NODES) else sum(site.gpus)
-    if math.prod(most) % group:
-        why, fix = f"they work in groups of {group}", f"parallel sizes that divide {math.prod(most)}"
-    elif samples * shards % math.prod(most):
-        why = f"the {samples} samples of a mini-batch must split evenly"
-        fix = f"make {MINI_BATCH} and data.train_batch_size multiples of {math.prod(most)}"
-    else:
-        why, fix = "verl takes the same number from each node", "give the nodes equal numbers of GPUs"
-    if not even:
-        draft.problems.append(error(f"{nodes} x {gpus} GPUs cannot be used, as {why}.", NODES, GPUS, fix=fix))
-    elif nodes * gpus < offered:
+    if nodes * gpus < (offered := math.prod(found[0]) if asked else sum(free)):
+        uneven = "verl takes the same number from each node", "give the nodes equal numbers of GPUs"
+        why, fix = obstacle(*found[0]) or uneven
         draft.problems.append(warning(f"Only {nodes * gpus} of {offered} GPUs are used, as {why}.", fix=fix))
 
 
-def _fixed_group(draft: Draft) -> int:
-    """What the number of ranks must be a multiple of. A size that a recipe interpolates adapts by itself."""
-    raw = flatten(draft.config)
-    rollout = [raw[key] for key in ROLLOUT_SIZES if draft.is_given(key) and type(raw.get(key)) is int]
-    return math.lcm(math.prod(rollout) or 1, draft[f"{ACTOR}.ulysses_sequence_parallel_size"] or 1)
-
-
 def _derive_ray_resources(draft: Draft, site: Site) -> None:
-    if site.nodes[0].cores < (needed := _cpus_needed(site.gpus[0], draft[STORAGE_UNITS])):
+    if site.nodes[0].cores < (needed := cpus_needed(site.gpus[0], draft[STORAGE_UNITS])):
         draft.derive(f"{RAY_INIT}.num_cpus", needed, "With fewer logical CPUs, verl waits for ever to be placed.")
     if site.platform == "cpu":
         draft.derive(f"{RAY_INIT}.num_gpus", site.gpus[0], "verl places each rank on one of Ray's logical GPUs.")
@@ -121,21 +133,24 @@ def _ray_cpus(draft: Draft, site: Site) -> list[int]:
     return [node.ray_cpus for node in site.nodes if node.ray_gpus >= draft[GPUS]]
 
 
-def _cpus_needed(ranks: int, storage_units: int) -> int:
-    """On one node: its ranks, the transfer queue's controller and storage, and one to schedule other actors on."""
-    return CPUS_PER_RANK * ranks + 1 + storage_units + 1
-
-
-def _check_cpus(draft: Draft, site: Site) -> None:
-    needed = _cpus_needed(draft[GPUS], math.ceil(draft[STORAGE_UNITS] / len(site.nodes)))
-    if (cpus := min(_ray_cpus(draft, site), default=needed)) < needed:
-        fix = f"{RAY_INIT}.num_cpus={needed}" if site.embedded else f"start each node with --num-cpus={needed}"
-        draft.problems.append(error(f"verl needs {needed} of Ray's CPUs on a node, and has {cpus}.", fix=fix))
-
-
-def _check_cluster_masks(draft: Draft, site: Site) -> None:
-    for node in site.nodes:
-        if not masks.ray_counts_rightly(node.env, node.installed_gpus):
-            allowed = masks.masks_for_ray(node.env, node.installed_gpus)[masks.HIP]
-            message = f"Ray on {node.name} started with a {masks.CUDA} or {masks.ROCR} that verl cannot work under."
-            draft.problems.append(error(message, fix=f"unset both and restart that node with {masks.HIP}={allowed}"))
+def _check_room(draft: Draft, site: Site) -> None:
+    """verl checks only the cluster's total of GPUs, and waits for the rest without a limit."""
+    gpus, units = draft[GPUS], math.ceil(draft[STORAGE_UNITS] / len(site.nodes))
+    if site.embedded:
+        needed = cpus_needed(gpus + sum(pool.gpus for pool in _pools(draft, site) if not site.assumed), units)
+        if (cpus := draft[key := f"{RAY_INIT}.num_cpus"] or needed) < needed:
+            draft.reject(f"verl needs {needed} of Ray's CPUs on a node, and has {cpus}.", key, mend={key: needed})
+        return
+    needed, hosts = cpus_needed(gpus, units), [node for node in site.nodes if node.ray_gpus >= gpus]
+    small = [node for node in hosts if node.ray_cpus < needed]
+    busy = [node for node in hosts if node.ray_gpus - node.busy_gpus < gpus or node.ray_cpus - node.busy_cpus < needed]
+    if len(hosts) - len(small) < draft[NODES]:
+        message = f"verl needs {needed} of Ray's CPUs on a node, and {small[0].name} has {small[0].ray_cpus}."
+        draft.problems.append(error(message, GPUS, fix=f"start each node with --num-cpus={needed}"))
+    elif len(hosts) - len(busy) < draft[NODES]:
+        node = next(node for node in busy if node not in small)
+        message = (
+            f"verl needs {gpus} GPUs and {needed} CPUs on a node. Other jobs leave {node.name} "
+            f"{node.ray_gpus - node.busy_gpus:g} and {node.ray_cpus - node.busy_cpus:g}."
+        )
+        draft.problems.append(error(message, "cluster.address", fix="wait for them to end, or use another cluster"))

@@ -1,13 +1,22 @@
-"""The model of each role, and the folders that must be made for them."""
+"""The model of each role: what planning reads of it, and the folders that must be made for it."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from amdllm.planning.draft import CRITIC_PATH, POLICY_PATH, Draft
-from amdllm.problems import error, first_line, refusal, warning
+from omegaconf import OmegaConf
+
+from amdllm.config.workarounds import load_workarounds
+from amdllm.data.tiny import WORDS
+from amdllm.models import chat, tiny_design
+from amdllm.models.size import ModelSize, model_size
+from amdllm.planning.draft import ACTOR, CRITIC_PATH, MODEL, POLICY_PATH, REFERENCE, Draft
+from amdllm.planning.site import Reach, Site
+from amdllm.problems import error, first_line, reading_fault, refusal, warning
 
 TINY = "builtin:tiny"
+POSITIONS = "max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,10 @@ class StagedModel:
     changes: dict[str, Any] = field(default_factory=dict)
 
 
+class ModelNotFoundError(Exception):
+    pass
+
+
 def assign_models(draft: Draft, example: str = "+recipe=grpo_tiny for the demo") -> None:
     if draft["model"]:
         draft.derive(POLICY_PATH, draft["model"], "From `model`.")
@@ -26,19 +39,50 @@ def assign_models(draft: Draft, example: str = "+recipe=grpo_tiny for the demo")
     draft.derive(CRITIC_PATH, draft["model"] or draft[POLICY_PATH], "The critic starts from the same model.")
 
 
-def plan_models(
-    draft: Draft, changes: dict[str, Any], inputs: Path, must_reach: bool, on_cluster: bool
-) -> dict[Path, StagedModel]:
+def config_changes(draft: Draft, site: Site) -> dict[str, Any]:
+    """verl's override_config does not reach vLLM, so a longer context goes into the overlay."""
+    entries = [entry for entry in load_workarounds() if entry.applies(draft.config, site.nodes[0].versions, {})]
+    changes = {key: value for entry in entries for key, value in entry.model_config.items()}
+    positions = draft[f"{MODEL}.override_config.{POSITIONS}"]
+    return changes | ({POSITIONS: positions} if positions else {})
+
+
+def read_sizes(draft: Draft, changes: dict[str, Any], reach: Reach) -> dict[str, ModelSize]:
+    """By role. A role whose model cannot be read is left out, with a problem that says so."""
+    policy = _read_size(draft, POLICY_PATH, changes, reach)
+    sizes = {ACTOR: policy, REFERENCE: policy}
+    if draft.has_critic:
+        is_same = draft[CRITIC_PATH] == draft[POLICY_PATH]
+        sizes["critic"] = policy if is_same else _read_size(draft, CRITIC_PATH, {}, reach)
+    return {role: size for role, size in sizes.items() if size}
+
+
+def read_chat(draft: Draft) -> chat.Chat | None:
+    source, template = draft[f"{MODEL}.tokenizer_path"] or draft[POLICY_PATH], draft[f"{MODEL}.custom_chat_template"]
+    variables: Any = OmegaConf.to_container(
+        draft["data.apply_chat_template_kwargs"] or OmegaConf.create(), resolve=True
+    )
+    template = template or variables.pop("chat_template", None)
+    if source == TINY:
+        return chat.Chat(template or tiny_design.CHAT_TEMPLATE, None, variables)
+    try:
+        found = chat.read_chat(_tokenizer_files(source), template, variables)
+    except (ModelNotFoundError, OSError, ValueError, LookupError, TypeError) as cause:
+        why = f"{source} has no {cause}" if isinstance(cause, KeyError) else reading_fault(cause).rstrip(".")
+        message = f"The lengths of the prompts were not checked: {why}."
+        draft.problems.append(warning(message, "model", fix="data.filter_overlong_prompts=true"))
+        return None
+    if not found.template:
+        key = f"{MODEL}.custom_chat_template"
+        fix = f"use the model's instruction-tuned version, or give {key} in a recipe"
+        draft.problems.append(error(f"{source} has no chat template to turn messages into a prompt.", key, fix=fix))
+        return None
+    return found
+
+
+def stage_models(draft: Draft, changes: dict[str, Any], inputs: Path) -> dict[Path, StagedModel]:
     policy, staged = draft[POLICY_PATH], {}
-    for source, key in {draft[key]: key for key in reversed(_path_keys(draft))}.items():
-        if fault := _fault(source):
-            key = key if draft.is_given(key) else "model"
-            fix = f"{key}= a hub name in reach, or a folder with config.json and the weights"
-            if must_reach and not on_cluster:  # The nodes of a cluster may have what this machine lacks.
-                draft.problems.append(error(fault, key, fix=fix))
-            else:
-                draft.problems.append(warning(f"The model was not checked. {fault}", key, fix=fix))
-    for key in _path_keys(draft):
+    for key in [POLICY_PATH, CRITIC_PATH] if draft.has_critic else [POLICY_PATH]:
         model = StagedModel(draft[key], changes if draft[key] == policy else {})
         if model.source == TINY or model.changes:
             folder = inputs / ("model" if model.source == policy else "critic")
@@ -48,34 +92,65 @@ def plan_models(
     return staged
 
 
-class ModelNotFoundError(Exception):
-    pass
-
-
 def fetch_config(source: str) -> Path:
-    """The config.json of a model that is not on this machine."""
+    """The config.json of a model that is not on this machine. A copy in the hub's cache is taken unasked."""
     if source.startswith((".", "/", "builtin:")) or source.count("/") > 1:
         raise ModelNotFoundError(f"{source} does not exist.")
-    from huggingface_hub import hf_hub_download
+    if path := _from_hub(source, "config.json"):
+        return path
+    raise ModelNotFoundError(f"{source} has no config.json on the hub.")
+
+
+def _from_hub(source: str, name: str) -> Path | None:
+    """None if the model has no such file."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        return Path(hf_hub_download(source, "config.json"))
-    except Exception as cause:  # The hub's client raises errors of three libraries.
-        message = f"{source} is no folder, and cannot be fetched from the hub: {first_line(cause)}"
-        raise ModelNotFoundError(message) from None
-
-
-def _path_keys(draft: Draft) -> list[str]:
-    return [POLICY_PATH, CRITIC_PATH] if draft.has_critic else [POLICY_PATH]
-
-
-def _fault(source: str) -> str | None:
-    if source == TINY or "://" in source or Path(source, "config.json").is_file():
+        found = try_to_load_from_cache(source, name) or hf_hub_download(source, name)
+    except errors.RemoteEntryNotFoundError:
         return None
-    if Path(source).exists():
-        return f"{source} is not a folder that holds config.json."
+    except Exception as cause:  # The hub's client raises errors of three libraries.
+        message = f"{source} is no folder, and its {name} cannot be fetched from the hub: {first_line(cause)}"
+        raise ModelNotFoundError(message) from None
+    return Path(found) if isinstance(found, str) else None
+
+
+def _tokenizer_files(source: str) -> dict[str, Path]:
+    if Path(source).is_dir():
+        return {name: path for name in chat.FILES if (path := Path(source, name)).is_file()}
+    return {name: found for name in chat.FILES if (found := _from_hub(source, name))}
+
+
+def _read_size(draft: Draft, key: str, changes: dict[str, Any], reach: Reach) -> ModelSize | None:
+    section, named_by = key.removesuffix(".path"), key if draft.is_given(key) else "model"
+    source, fix = draft[key], f"{named_by}= a hub name in reach, or a folder with config.json and the weights"
     try:
-        fetch_config(source)
+        config = _read_config(draft[f"{section}.hf_config_path"] or source)
+        overrides: Any = OmegaConf.to_container(draft[f"{section}.override_config"] or OmegaConf.create(), resolve=True)
+        return model_size(config | overrides | changes)
     except ModelNotFoundError as cause:
-        return str(cause)
+        if reach.must and not reach.on_cluster and "://" not in source:  # The nodes may have what this machine lacks.
+            draft.problems.append(error(str(cause), named_by, fix=fix))
+        else:
+            draft.problems.append(warning(f"The model was not checked. {cause}", named_by, fix=fix))
+    except (OSError, ValueError) as cause:
+        message = f"The config.json of {source} cannot be read: {reading_fault(cause)}."
+        draft.problems.append(error(message, named_by, fix=fix))
+    except LookupError as cause:
+        message = f"Memory, heads and context were not checked: the config.json of {source} has no {cause}."
+        draft.problems.append(warning(message, named_by, fix=f"add {cause} to it"))
     return None
+
+
+def _read_config(source: str) -> dict[str, Any]:
+    if source == TINY:
+        return tiny_design.CONFIG | {"vocab_size": len(WORDS)}
+    path = Path(source, "config.json")
+    if "://" in source:
+        raise ModelNotFoundError(f"Only verl can open {source}.")
+    if Path(source).exists() and not path.is_file():
+        raise ModelNotFoundError(f"{source} is not a folder that holds config.json.")
+    config = json.loads((path if path.is_file() else fetch_config(source)).read_bytes())
+    if not isinstance(config, dict):
+        raise ValueError("it is not a JSON object")
+    return config

@@ -10,17 +10,20 @@ from omegaconf import DictConfig, OmegaConf
 
 from amdllm.config.compose import Job
 from amdllm.config.workarounds import Workaround
-from amdllm.data.rows import Row
 from amdllm.hardware.node import Node
 from amdllm.hardware.variables import redact
-from amdllm.planning import checks, environment, layout
-from amdllm.planning.datasets import plan_datasets
+from amdllm.models.size import ModelSize
+from amdllm.planning import algorithm, batches, environment, keys, lengths, models, parallel, rewards, software
+from amdllm.planning.datasets import Dataset, plan_datasets, training_rows
 from amdllm.planning.delivery import Delivery, plan_delivery
-from amdllm.planning.draft import POLICY_PATH, Derived, Draft, refusing_bad_values
+from amdllm.planning.draft import ACTOR, POLICY_PATH, ROLLOUT, Derived, Draft, refusing_bad_values
 from amdllm.planning.environment import Environment, Variable
-from amdllm.planning.models import StagedModel, assign_models, plan_models
+from amdllm.planning.layout import derive_layout
+from amdllm.planning.memory.fit import Memory, plan_memory
 from amdllm.planning.paths import place_run, settle_paths
-from amdllm.planning.site import Site, find_site
+from amdllm.planning.ray_start import ray_start_env
+from amdllm.planning.site import Reach, Site, find_site
+from amdllm.planning.values import check_values
 from amdllm.problems import Problem, Refusal, has_error
 
 
@@ -34,8 +37,10 @@ class Plan:
     workarounds: list[Workaround]
     env: dict[str, Variable]
     ray_start_env: dict[str, str | None]
-    datasets: dict[Path, list[Row]]
-    models: dict[Path, StagedModel]
+    datasets: list[Dataset]
+    models: dict[Path, models.StagedModel]
+    reward: rewards.Reward
+    memory: Memory | None
     delivery: Delivery | None
     problems: list[Problem]
 
@@ -56,6 +61,9 @@ class Plan:
                 "problems": [asdict(problem) for problem in self.problems],
                 "workarounds": [{"name": w.name, "reason": w.reason, "source": w.source} for w in self.workarounds],
                 "derived": [asdict(derived) for derived in self.derived],
+                "data": {dataset.key: dataset.as_json() for dataset in self.datasets},
+                "reward": self.reward.description,
+                "memory": self.memory.as_json() if self.memory else None,
                 "env": self.env_values(),
                 "env_owners": {name: variable.owner for name, variable in self.env.items()},
                 "config": OmegaConf.to_container(self.config),
@@ -65,50 +73,102 @@ class Plan:
 
 def make_plan(job: Job, nodes: Sequence[Node], *, dry: bool, shell: Mapping[str, str] = os.environ) -> Plan:
     """A dry plan may assume the hardware that `platform` names, and only warns of inputs that it cannot reach."""
-    with refusing_bad_values():
-        return _make_plan(Draft(job), nodes, dry, shell)
+    draft = Draft(job)
+    try:
+        with refusing_bad_values():
+            return _make_plan(draft, nodes, dry, shell)
+    except Refusal as refused:  # Nothing further can be checked.
+        raise Refusal(*draft.problems, *refused.problems) from None
 
 
 def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[str, str]) -> Plan:
-    checks.refuse_unplannable(draft)
+    """Each step sees the fixes of those before it as made, so the order is that in which settings depend on others."""
+    _check_keys(draft, shell)
     site = find_site(draft, nodes, may_assume=dry)
+    reach = Reach(must=not dry, on_cluster=not site.embedded)
     draft.config.platform = site.platform
-    assign_models(draft)
+    models.assign_models(draft)
     settle_paths(draft, site, shell)
-    model = draft[POLICY_PATH]
-    run_dir = place_run(draft, draft.job.name, shell)
-    _derive_verls_folders(draft, run_dir)
-    draft.derive_from_conf("defaults.yaml")
-    layout.derive_layout(draft, site)
-    draft.derive_from_conf("platform/cpu.yaml" if site.platform == "cpu" else "platform/gpu.yaml")
-    if (steps := draft["trainer.total_training_steps"]) and steps > draft["trainer.total_epochs"]:
-        draft.derive("trainer.total_epochs", steps, "verl stops at the last epoch, even with steps to go.")
+    model, run_dir = draft[POLICY_PATH], place_run(draft, draft.job.name, shell)
+    _derive_defaults(draft, site, run_dir)
+    _check_algorithm(draft, site)
 
+    changes = models.config_changes(draft, site)
+    sizes = models.read_sizes(draft, changes, reach)
+    positions = sizes[ACTOR].positions if ACTOR in sizes else None
+    lengths.check_context(draft, positions)
+    scorer = rewards.choose_scorer(draft)
+    chat = models.read_chat(draft) if ACTOR in sizes else None
+    datasets = plan_datasets(draft, chat, positions, rewards.needs_answers(scorer), run_dir / "inputs", reach)
+    _divide_work(draft, site, sizes, training_rows(draft, datasets), shell)
+
+    env, delivery, workarounds = _plan_environment(draft, site, run_dir, shell)
+    memory = plan_memory(draft, site, sizes)
+    reward = rewards.plan_reward(draft, scorer, datasets, env.of_the_user(), reach)
+    start_env = ray_start_env(draft, site, workarounds)
+    staged = models.stage_models(draft, changes, run_dir / "inputs")
+    _check_software(draft, site)
+
+    config = OmegaConf.create(draft.resolved())
+    assert isinstance(config, DictConfig), "a mapping went in"
+    variables, problems = dict(sorted(env.variables.items())), list(dict.fromkeys(draft.problems))
+    return Plan(
+        draft.job.name, model, site, config, draft.derived(), workarounds, variables, start_env, datasets, staged,
+        reward, memory, delivery, problems,
+    )  # fmt: skip
+
+
+def _check_keys(draft: Draft, shell: Mapping[str, str]) -> None:
+    keys.settle_strays(draft)
+    keys.translate_moved_keys(draft)
+    check_values(draft, shell)
+    keys.check_unread_keys(draft)
+
+
+def _derive_defaults(draft: Draft, site: Site, run_dir: Path) -> None:
+    reason = "In the run folder."
+    draft.derive("trainer.default_local_dir", str(run_dir / "checkpoints"), reason)
+    draft.derive("trainer.validation_data_dir", str(run_dir / "validation"), reason)
+    draft.derive("trainer.experiment_name", run_dir.name, "The name of the run folder.")
+    draft.derive_from_conf("defaults.yaml")
+    draft.derive_from_conf("platform/cpu.yaml" if site.platform == "cpu" else "platform/gpu.yaml")
+
+
+def _check_algorithm(draft: Draft, site: Site) -> None:
+    algorithm.check_algorithm(draft)
+    algorithm.check_trainer(draft)
+    algorithm.check_platform(draft, site)
+    algorithm.check_separate_rollout(draft)
+
+
+def _divide_work(
+    draft: Draft, site: Site, sizes: dict[str, ModelSize], rows: int | None, shell: Mapping[str, str]
+) -> None:
+    parallel.check_before_layout(draft, site, sizes)
+    batches.check_batch_fills(draft, rows)
+    derive_layout(draft, site)
+    check_values(draft, shell, interpolated=True)
+    parallel.check_after_layout(draft, sizes)
+    batches.check_batches(draft, rows)
+    batches.check_steps(draft, rows)
+    lengths.check_budgets(draft)
+
+
+def _plan_environment(
+    draft: Draft, site: Site, run_dir: Path, shell: Mapping[str, str]
+) -> tuple[Environment, Delivery | None, list[Workaround]]:
     env = Environment(draft, site, shell)
     environment.add_own_variables(env, draft, site, run_dir)
     environment.add_verl_switches(env, draft, site)
     delivery = plan_delivery(draft, site, env)
     workarounds = environment.apply_workarounds(draft, site, env, job="train")
     environment.add_verl_defaults(env)
-    ray_start_env = layout.ray_start_env(draft, site, workarounds)
-
-    changes = {key: value for entry in workarounds for key, value in entry.model_config.items()}
-    reach = {"must_reach": not dry, "on_cluster": not site.embedded}
-    models = plan_models(draft, changes, run_dir / "inputs", **reach)
-    datasets = plan_datasets(draft, run_dir / "inputs", **reach)
-    problems = [*draft.problems, *checks.find_problems(draft, site)]
-
-    config = OmegaConf.create(OmegaConf.to_container(draft.config, resolve=True))
-    assert isinstance(config, DictConfig), "a mapping went in"
-    variables = dict(sorted(env.variables.items()))
-    return Plan(
-        draft.job.name, model, site, config, draft.derived(), workarounds, variables, ray_start_env, datasets, models,
-        delivery, problems,
-    )  # fmt: skip
+    return env, delivery, workarounds
 
 
-def _derive_verls_folders(draft: Draft, run_dir: Path) -> None:
-    reason = "In the run folder."
-    draft.derive("trainer.default_local_dir", str(run_dir / "checkpoints"), reason)
-    draft.derive("trainer.validation_data_dir", str(run_dir / "validation"), reason)
-    draft.derive("trainer.experiment_name", run_dir.name, "The name of the run folder.")
+def _check_software(draft: Draft, site: Site) -> None:
+    if not site.assumed:
+        engine = {draft[f"{ROLLOUT}.name"]} & {"vllm", "sglang"}
+        needed, tested = ("torch", "verl", *engine), ("python", "verl", "ray", *engine)
+        draft.problems += software.software_problems(site.nodes, site.platform, needed, tested)
+        draft.problems += software.disagreements(site.nodes)

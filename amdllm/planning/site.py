@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from amdllm.hardware import masks
-from amdllm.hardware.devices import family
+from amdllm.hardware.devices import INSTINCT_GIB, family
 from amdllm.hardware.node import Node
 from amdllm.planning.draft import ROLLOUT, Draft
 from amdllm.problems import refusal
@@ -24,8 +24,21 @@ class Site:
         return self.nodes[0].ray_id is None
 
     @property
+    def gpu_bytes(self) -> int | None:
+        found = min((node.gpu_bytes for node in self.nodes if node.gpu_bytes), default=None)
+        return found or (INSTINCT_GIB[self.platform] << 30 if self.platform in INSTINCT_GIB else None)
+
+    @property
     def how(self) -> str:
         return "assumed, not found" if self.assumed else "embedded Ray" if self.embedded else "Ray cluster"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What it means when this machine cannot get at an input."""
+
+    must: bool  # The job is about to run, so that is an error,
+    on_cluster: bool  # unless its nodes may have what this machine lacks.
 
 
 def find_site(draft: Draft, nodes: Sequence[Node], may_assume: bool) -> Site:
@@ -54,7 +67,7 @@ def find_gpu_site(draft: Draft, nodes: Sequence[Node], may_assume: bool, fix: st
 
 
 def _as_found(nodes: Sequence[Node]) -> Site | None:
-    usable = [(node, count) for node in nodes if node.platform != "cpu" and (count := _usable_gpus(node))]
+    usable = [(node, count) for node in nodes if node.platform != "cpu" and (count := _offered(node))]
     if not usable:
         return None
     platforms = {node.platform for node, _ in usable}
@@ -64,14 +77,18 @@ def _as_found(nodes: Sequence[Node]) -> Site | None:
     return Site(platform, tuple(node for node, _ in usable), tuple(count for _, count in usable))
 
 
-def _usable_gpus(node: Node) -> int:
+def usable_gpus(node: Node) -> int:
+    """Those that the masks leave."""
     try:
         if node.platform == "cuda":
-            count = masks.count_nvidia_gpus(node.env, node.installed_gpus)
-        else:
-            count = len(masks.allowed_amd_gpus(node.env, node.installed_gpus))
+            return masks.count_nvidia_gpus(node.env, node.installed_gpus)
+        return len(masks.allowed_amd_gpus(node.env, node.installed_gpus))
     except masks.MaskError as cause:
         raise refusal(f"On {node.name}, {cause}.", fix=f"set {masks.HIP} alone, to GPU numbers") from None
+
+
+def _offered(node: Node) -> int:
+    count = usable_gpus(node)
     return node.ray_gpus if node.ray_id else count
 
 

@@ -10,14 +10,16 @@ from amdllm.config.compose import Job
 from amdllm.config.schema import require_choice
 from amdllm.hardware.devices import family
 from amdllm.hardware.node import Node
-from amdllm.planning import checks, layout
 from amdllm.planning.delivery import KEY, Delivery, check_fit
-from amdllm.planning.draft import POLICY_PATH, ROLLOUT, Draft, refusing_bad_values
+from amdllm.planning.draft import GPUS, POLICY_PATH, ROLLOUT, Draft, refusing_bad_values
 from amdllm.planning.environment import Environment, apply_workarounds
 from amdllm.planning.experts import moe_shape, rollout_layout
+from amdllm.planning.keys import settle_strays
 from amdllm.planning.models import assign_models
 from amdllm.planning.paths import expanded, place_run, settle_paths
+from amdllm.planning.ray_start import ray_start_env
 from amdllm.planning.site import Site, find_gpu_site
+from amdllm.planning.software import software_problems
 from amdllm.problems import Problem, Refusal, has_error, refusal, warning
 from amdllm.tuned.recording import Recording, read_recording
 from amdllm.tuned.shapes import MoeShape
@@ -25,7 +27,7 @@ from amdllm.tuned.tables import LADDER
 
 POSITIVE = (
     "tune.tp", "tune.experts", "tune.topk", "tune.intermediate_size", "tune.hidden_size", "tune.trials",
-    "tune.budget_s", "tune.timeout_s", "ab.prompts", "ab.prompt_tokens", "ab.answer_tokens", layout.GPUS,
+    "tune.budget_s", "tune.timeout_s", "ab.prompts", "ab.prompt_tokens", "ab.answer_tokens", GPUS,
     f"{ROLLOUT}.data_parallel_size", f"{ROLLOUT}.expert_parallel_size",
 )  # fmt: skip
 WITHOUT_A_GPU = "tune.dry_run=true platform=mi300x shows what would be tuned, and tune.replay=FILE needs no GPU"
@@ -83,6 +85,9 @@ def plan_ab(job: Job, nodes: Sequence[Node], shell: Mapping[str, str] = os.envir
 
 
 def _refuse_bad_keys(draft: Draft) -> None:
+    settle_strays(draft)
+    if has_error(draft.problems):
+        raise Refusal(*draft.problems)
     require_choice(draft.config, "tune.search", ("guided", "random", "exhaustive"))
     require_choice(draft.config, "tune.routing", ("uniform", "skewed"))
     for key in POSITIVE:
@@ -115,12 +120,12 @@ def _plan_on_gpus(
     if site:
         draft.config.platform = site.platform
         settle_paths(draft, site, shell)
-        draft.derive(layout.GPUS, min(site.gpus), "The GPUs that were found.")
+        draft.derive(GPUS, min(site.gpus), "The GPUs that were found.")
     ranks, expert_parallel = _layout(draft)
     shape = moe_shape(draft, draft[POLICY_PATH], ranks, expert_parallel)
     if not site and not dry:
         raise refusal("vLLM's kernel needs a GPU, and none is in reach.", "platform", fix=without_a_gpu)
-    env, ray_start_env = _environment(draft, site, shell) if site else ({}, {})
+    env, start_env = _environment(draft, site, shell) if site else ({}, {})
     if site and shape.weights.group and family(site.platform) == "cuda":
         message = "On NVIDIA GPUs vLLM prefers Marlin for these weights, which reads no tuned file."
         draft.problems.append(
@@ -128,9 +133,7 @@ def _plan_on_gpus(
         )
     sizes = tuple(sorted(set(draft["tune.batch_sizes"] or LADDER)))
     model = draft[POLICY_PATH]
-    return TuningPlan(
-        draft.job.name, model, draft.config, site, shape, ranks, sizes, env, ray_start_env, draft.problems
-    )
+    return TuningPlan(draft.job.name, model, draft.config, site, shape, ranks, sizes, env, start_env, draft.problems)
 
 
 def _layout(draft: Draft) -> tuple[int, bool]:
@@ -149,5 +152,5 @@ def _environment(draft: Draft, site: Site, shell: Mapping[str, str]) -> tuple[di
     env = Environment(draft, site, shell)
     applied = apply_workarounds(draft, site, env, job="tune")
     if not site.assumed:
-        draft.problems += checks.software_problems(site, needed=("torch", "triton", "vllm"), tested=("ray", "vllm"))
-    return env.values(), layout.ray_start_env(draft, site, applied)
+        draft.problems += software_problems(site.nodes, site.platform, ("torch", "triton", "vllm"), ("ray", "vllm"))
+    return env.values(), ray_start_env(draft, site, applied)

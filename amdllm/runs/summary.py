@@ -7,8 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
+from amdllm.planning.datasets import TRAIN, Dataset
+from amdllm.planning.memory.estimate import GIB
+from amdllm.planning.memory.fit import Memory
 from amdllm.planning.plan import Plan
 from amdllm.problems import Problem
 from amdllm.runs.metrics import REWARD
@@ -29,11 +32,29 @@ def print_plan(console: Console, plan: Plan) -> None:
     lines = {
         "train": f"{'PPO' if algorithm == 'gae' else algorithm.upper()} on {plan.model}, {length}",
         "step": f"{data.train_batch_size} prompts x {rollout.n} answers of up to {data.max_response_length} tokens",
+        "data": "; ".join(map(_describe_data, plan.datasets)) or "read by the job's own class",
+        "reward": plan.reward.description,
         "on": f"{site.platform}, {ranks} ({site.how}); {rollout.name} generates",
+        **({"memory": _describe_memory(plan.memory)} if plan.memory else {}),
         "workarounds": ", ".join(entry.name for entry in plan.workarounds) or "none apply",
         "run folder": plan.config.run.dir,
     }
     print_lines(console, lines, plan.problems)
+
+
+def _describe_data(dataset: Dataset) -> str:
+    split = "training" if dataset.key == TRAIN else "validation"
+    notes = ", ".join(dict.fromkeys(note for found in dataset.surveys.values() for note in found.notes))
+    return (
+        f"{dataset.rows:,} {split} rows{f' ({notes})' if notes else ''}"
+        if dataset.is_known
+        else f"{split} rows not known"
+    )
+
+
+def _describe_memory(memory: Memory) -> str:
+    peak, phase = memory.peak
+    return f"an estimated {peak / GIB:.0f} of each GPU's {memory.gpu_bytes / GIB:.0f} GiB, in '{phase}'"
 
 
 def print_lines(console: Console, lines: Mapping[str, str], problems: Sequence[Problem] = ()) -> None:
@@ -52,7 +73,18 @@ def print_plan_details(console: Console, plan: Plan) -> None:
     console.print("\nThe workers' environment", style="bold")
     for name, value in document["env"].items():
         console.print(f"  {name}={value}  # {plan.env[name].owner}")
+    if plan.memory:
+        console.print("\nEstimated peak on each GPU, in GiB", style="bold")
+        console.print(_memory_table(document["memory"]["phases_gib"]), soft_wrap=False)
     console.print()
+
+
+def _memory_table(phases: Mapping[str, Mapping[str, float]]) -> Table:
+    table = Table("", *(Column(name, justify="right") for name in phases), box=None, pad_edge=False)
+    parts = dict.fromkeys(part for sizes in phases.values() for part in sizes)
+    for part in sorted(parts, key=lambda part: (part == "total", part == "runtime")):
+        table.add_row(f"  {part}", *(f"{sizes[part]:.1f}" if part in sizes else "" for sizes in phases.values()))
+    return table
 
 
 def result_of(run: TrainingRun) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """The run folder of `train`."""
 
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from amdllm.files import replacing
+from amdllm.data.records import DataError
 from amdllm.hardware.variables import redact
 from amdllm.planning.plan import Plan
-from amdllm.problems import refusal
+from amdllm.problems import Refusal, refusal
 from amdllm.runs.events import Event, Metrics, Ready
 from amdllm.runs.folder import ANOTHER_FOLDER, RunFolder
 from amdllm.runs.metrics import MetricsFile
@@ -26,13 +27,16 @@ class TrainingRun(RunFolder):
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
 
     def begin(self) -> None:
-        import pyarrow.parquet
+        from amdllm.data.parquet import write_parquet
 
         if not self.state["step"]:  # A run with results keeps its description until verl has accepted the new one.
             self._describe(workers=[])
-        for target, rows in self.plan.datasets.items():
-            with replacing(target) as path:
-                pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+        for dataset in self.plan.datasets:
+            try:
+                if dataset.target:
+                    write_parquet(chain.from_iterable(dataset.sources()), dataset.target)
+            except DataError as cause:
+                raise Refusal(cause.for_key(dataset.key)) from None
 
     def record(self, event: Event) -> None:
         if isinstance(event, Ready):

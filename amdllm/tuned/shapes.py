@@ -1,26 +1,12 @@
 """One rank's share of a mixture-of-experts layer, from a model's config.json."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from amdllm.models.fields import FIELDS, first_size, first_value, text_sections
 from amdllm.problems import refusal
 from amdllm.tuned.weights import Weights, named_weights, stored_weights
-
-# What the families call each size, the most particular name first.
-FIELDS = {
-    "experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", "num_routed_experts"),
-    "topk": (
-        "num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_top_k", "moe_topk",
-        "moe_k", "num_selected_experts",
-    ),
-    "intermediate_size": (
-        "moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "moe_ffn_hidden_size",
-        "ffn_hidden_size", "intermediate_size",
-    ),
-    "hidden_size": ("moe_latent_size", "hidden_size", "d_model"),
-}  # fmt: skip
-TEXT_SECTIONS = ("text_config", "thinker_config", "language_config", "llm_config", "ffn_config")
 
 
 @dataclass(frozen=True)
@@ -54,8 +40,8 @@ class MoeShape:
 
 def whole_layer(config: Mapping[str, Any], given: Mapping[str, Any], model: str) -> MoeShape:
     """`given` holds the user's `tune` keys, which win over `config`."""
-    sections = _sections_from_the_experts_outwards(config)
-    sizes = {name: given.get(name) or _first_size(sections, fields) for name, fields in FIELDS.items()}
+    sections = text_sections(config)
+    sizes = {name: given.get(name) or first_size(sections, fields) for name, fields in FIELDS.items()}
     if (sizes["experts"] or 0) < 2:
         message = f"{model} is a dense model: its config.json names no experts, so it never runs the fused-MoE kernel."
         raise refusal(message, "model", fix="name a mixture-of-experts model, or give tune.experts=COUNT if it is one")
@@ -67,14 +53,14 @@ def whole_layer(config: Mapping[str, Any], given: Mapping[str, Any], model: str)
         message = f"A token cannot choose {sizes['topk']} of {sizes['experts']} experts."
         raise refusal(message, "tune.topk", "tune.experts", fix=f"tune.topk={sizes['experts']} or less")
 
-    activations = "float16" if _first(sections, "dtype", "torch_dtype") == "float16" else "bfloat16"
+    activations = "float16" if first_value(sections, "dtype", "torch_dtype") == "float16" else "bfloat16"
     if given.get("dtype"):
         weights = named_weights(given["dtype"], activations)
     else:
-        weights = stored_weights(_first(sections, "quantization_config", "compression_config"), activations, model)
+        weights = stored_weights(first_value(sections, "quantization_config", "compression_config"), activations, model)
     if given.get("block_shape") is not None:
         weights = weights.with_blocks(given["block_shape"])
-    gated = _first(sections, "mlp_hidden_act") != "relu2"
+    gated = first_value(sections, "mlp_hidden_act") != "relu2"
     experts = sizes["experts"]
     return MoeShape(experts, sizes["intermediate_size"], sizes["hidden_size"], sizes["topk"], experts, weights, gated)
 
@@ -87,30 +73,3 @@ def shard(layer: MoeShape, ranks: int, expert_parallel: bool) -> MoeShape:
         raise refusal(f"{size} {what} do not split evenly over {ranks} ranks.", "tune.tp", fix=f"tune.tp={fits}")
     part = replace(layer, E=size // ranks) if expert_parallel else replace(layer, N=size // ranks)
     return replace(part, weights=part.weights.fitted_to(part.N, part.K))
-
-
-def _sections_from_the_experts_outwards(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The section that counts the experts, then those around it. A vision tower's sizes are never among them."""
-
-    def chains(section: Mapping[str, Any], outer: list) -> Iterator[list[Mapping[str, Any]]]:
-        for name in TEXT_SECTIONS:
-            if isinstance(section.get(name), Mapping):
-                yield from chains(section[name], [section, *outer])
-        yield [section, *outer]
-
-    found = list(chains(config, []))
-    return next((chain for chain in found if _first_size(chain[:1], FIELDS["experts"])), found[0])
-
-
-def _first_size(sections: list[Mapping[str, Any]], fields: tuple[str, ...]) -> Any:
-    for value in (section.get(field) for section in sections for field in fields):
-        size = value[0] if isinstance(value, list) and value else value  # Some families give one for each layer.
-        if isinstance(size, str) and size.strip().isdecimal():
-            size = int(size)
-        if isinstance(size, int | float) and size >= 1 and size % 1 == 0:
-            return int(size)
-    return None
-
-
-def _first(sections: list[Mapping[str, Any]], *fields: str) -> Any:
-    return next((section[field] for section in sections for field in fields if section.get(field)), None)

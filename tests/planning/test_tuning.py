@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from amdllm.config.compose import WITHOUT_VERL, compose_job, flatten
+from amdllm.config.compose import WITHOUT_VERL, compose_job
 from amdllm.config.recipes import read_yaml
+from amdllm.config.trees import flatten
 from amdllm.planning.tuning import plan_ab, plan_tuning
 from amdllm.problems import Refusal
 from tests.support.experts import QWEN3_SHAPE, write_config

@@ -8,10 +8,12 @@ from amdllm.config.compose import compose_job
 from amdllm.hardware.node import Node
 from amdllm.planning.plan import make_plan
 from amdllm.problems import Refusal
+from tests.support.inputs import described_model, sums
 
 VERSIONS = {"python": "3.12.3", "torch": "2.12.0", "verl": "0.9.0", "ray": "2.58.0", "vllm": "0.27.0", "amdsmi": "26.0"}
 # What keeps a GPU recipe away from the hub.
-OFFLINE = ["model=builtin:tiny", "data.train_files=s3://data/train.parquet", "data.val_files=s3://data/test.parquet"]
+DATA = [f"data.train_files={sums(2048)}", f"data.val_files={sums(8)}"]
+OFFLINE = [f"model={described_model()}", *DATA]
 
 
 def node(platform="mi300x", gpus=8, env=None, versions=None, **fields):

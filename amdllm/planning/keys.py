@@ -1,0 +1,51 @@
+"""Keys that parse but that nothing reads: misspelt, moved, dead, or behind a switch that is off."""
+
+from typing import Any
+
+from amdllm.config.schema import check_own_keys
+from amdllm.config.shipped import read_conf
+from amdllm.config.trees import Unset, is_under
+from amdllm.planning.draft import Draft
+
+
+def settle_strays(draft: Draft) -> None:
+    for stray in draft.job.strays:
+        (draft.reject if stray.is_mistake else draft.advise)(stray.message, stray.key, mend=stray.mend)
+    if draft.job.strays:
+        check_own_keys(draft.config)
+
+
+def translate_moved_keys(draft: Draft) -> None:
+    moved, written = read_conf("verl_keys.yaml")["moved"], draft.written()
+    for key, value in _changed(draft).items():
+        old = next((name for name in moved if is_under(key, name)), None)
+        new = moved[old] + key.removeprefix(old) if old else None
+        if new is None or not draft.is_read(key):
+            continue
+        reset = {key: draft.job.stock.get(key, Unset)}
+        if new in draft.job.typed and written.get(new) != value:
+            draft.reject(f"verl reads only {new}, which is {written.get(new)}, not {value}.", key, new, mend=reset)
+            continue
+        draft.advise(f"verl does not read this key, so its value goes to {new}.", key, mend=reset | {new: value})
+        draft.replace(new, value, f"Translated from {key}.")
+        draft.set_as_given({new: value} | ({} if key in draft.job.stock else reset))
+
+
+def check_unread_keys(draft: Draft) -> None:
+    rules = read_conf("verl_keys.yaml")
+    for key in filter(draft.is_read, _changed(draft)):
+        reset = {key: draft.job.stock.get(key, Unset)}
+        switch = next((switch for name, switch in rules["switched"].items() if is_under(key, name)), None)
+        if key in rules["dead"]:
+            draft.reject("Nothing in verl's trainer reads this key, so the run would not do it.", key, mend=reset)
+        elif key in rules["idle"]:
+            draft.advise("Nothing in verl's trainer reads this key.", key, mend=reset)
+        elif switch and not draft[switch]:
+            draft.advise(f"This key has no effect while {switch} is off.", key, mend={switch: True})
+
+
+def _changed(draft: Draft) -> dict[str, Any]:
+    written = draft.written()
+    return {
+        key: written[key] for key in sorted(draft.given & written.keys()) if written[key] != draft.job.stock.get(key)
+    }

@@ -1,0 +1,77 @@
+"""Prompt and answer lengths, against the model's context and the token budgets."""
+
+import math
+
+from amdllm.planning.batches import is_dynamic, passes
+from amdllm.planning.draft import ACTOR, REFERENCE, ROLLOUT, Draft
+from amdllm.planning.parallel import FSDP, sequence_key
+
+CONTEXT = f"{ROLLOUT}.max_model_len"
+BUDGET = {
+    ACTOR: f"{ACTOR}.ppo_max_token_len_per_gpu",
+    ROLLOUT: f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
+    REFERENCE: f"{REFERENCE}.log_prob_max_token_len_per_gpu",
+    "critic": "critic.ppo_infer_max_token_len_per_gpu",
+}
+CRITIC_BUDGET = 32768  # The default of verl's dataclass. Its YAML lacks the key.
+
+
+def length_key(draft: Draft, part: str) -> str:
+    """The rollout's own key follows the data's, unless it is given."""
+    return key if draft.is_given(key := f"{ROLLOUT}.{part}_length") else f"data.max_{part}_length"
+
+
+def longest_sequence(draft: Draft) -> int:
+    return draft[length_key(draft, "prompt")] + draft[length_key(draft, "response")]
+
+
+def context_limit(draft: Draft, positions: int | None) -> int | None:
+    return draft[CONTEXT] or positions
+
+
+def sequence_shards(draft: Draft, role: str) -> int:
+    role = ACTOR if role == ROLLOUT else role
+    return (
+        draft[sequence_key(draft, role)] if draft[FSDP[role]] else draft[f"{role}.megatron.context_parallel_size"]
+    ) or 1
+
+
+def least_budget(draft: Draft, role: str) -> int:
+    return math.ceil(longest_sequence(draft) / sequence_shards(draft, role))
+
+
+def budget_of(draft: Draft, role: str) -> int:
+    return draft[BUDGET[role]] or CRITIC_BUDGET
+
+
+def check_context(draft: Draft, positions: int | None) -> None:
+    prompt, response = length_key(draft, "prompt"), length_key(draft, "response")
+    if positions and (draft[CONTEXT] or 0) > positions:
+        message = f"The model has {positions:,} positions, and the rollout asks for {draft[CONTEXT]:,}."
+        draft.reject(message, CONTEXT, mend={CONTEXT: positions})
+    limit, needed = context_limit(draft, positions), longest_sequence(draft)
+    if not limit or needed <= limit:
+        return
+    message = f"Prompt and answer may take {needed:,} tokens and the context holds {limit:,}, so answers would be cut."
+    if needed <= (positions or needed):
+        mend = {CONTEXT: needed}
+    else:
+        most = max(positions or 0, 2)
+        kept = draft[prompt] if draft[prompt] < most else max(most - draft[response], most // 2)
+        mend = {prompt: kept, response: min(draft[response], most - kept), CONTEXT: draft[CONTEXT] and most}
+    changes = {key: value for key, value in mend.items() if draft[key] != value}
+    draft.reject(message, prompt, response, *[CONTEXT] * bool(draft[CONTEXT]), mend=changes)
+
+
+def check_budgets(draft: Draft) -> None:
+    """verl tests real lengths, so a budget that is too small fails only when a long answer first comes."""
+    for role in sorted(passes(draft), key=list(BUDGET).index):
+        key, least = BUDGET[role], least_budget(draft, role)
+        if not is_dynamic(draft, role) or budget_of(draft, role) >= least:
+            continue
+        message = f"A micro-batch of {budget_of(draft, role):,} tokens cannot hold the {least:,} of one long sequence."
+        if draft.is_given(key):
+            draft.reject(message, key, length_key(draft, "response"), mend={key: least})
+        else:
+            draft.derive(key, least, "A micro-batch must hold the longest sequence.")
+            draft.advise(f"{message} verl's default is raised.", key, mend={key: least})

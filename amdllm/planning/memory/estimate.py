@@ -1,0 +1,176 @@
+"""The peak of each phase of a step on one GPU, part by part, in bytes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from amdllm.models.size import ModelSize
+from amdllm.planning.batches import MICRO_BATCH
+from amdllm.planning.draft import ACTOR, MODEL, REFERENCE, ROLLOUT
+from amdllm.planning.lengths import BUDGET, CONTEXT, CRITIC_BUDGET
+from amdllm.planning.parallel import FSDP, TP
+
+Parts = dict[str, int]
+Settings = Callable[[str], Any]
+
+GIB = 2**30
+RUNTIME_BYTES = 4 * GIB  # Two device contexts, the collectives' buffers, and what a sleeping vLLM keeps.
+ROLLOUT_WORKING_BYTES = 2 * GIB  # vLLM's activations and graphs, beside its logits.
+HEAD_SLICE = 2**28  # The logits that the fused head holds at a time.
+SHARE = f"{ROLLOUT}.gpu_memory_utilization"
+MODELS = {ACTOR: MODEL, REFERENCE: MODEL, "critic": "critic.model"}
+
+
+@dataclass(frozen=True)
+class Load:
+    """What the settings that can be traded for memory do not change."""
+
+    sizes: Mapping[str, ModelSize]  # Of the roles with an engine of their own.
+    gpu_bytes: int
+    ranks: int
+    sequence_tokens: int
+    shares: Mapping[str, int]  # The samples of a mini-batch that one rank gets, by pass.
+    sequence_shards: Mapping[str, int]
+    is_dynamic: Mapping[str, bool]
+    fused_head: bool
+    lora_rank: int
+
+
+def estimate(load: Load, settings: Settings) -> dict[str, Parts]:
+    engines = {role: _Engine(role, size, load, settings) for role, size in load.sizes.items()}
+    policy, critic, rollout = engines[ACTOR], engines.get("critic"), _Rollout(load, settings)
+
+    def phase(*active: Parts, working: str | None = None, trains: bool = False, awake: bool = False) -> Parts:
+        parts = {
+            "weights": policy.weights(working == ACTOR),
+            "optimizer": policy.optimizer(working == ACTOR and trains),
+        }
+        if critic:
+            parts["critic"] = critic.weights(working == "critic") + critic.optimizer(working == "critic" and trains)
+        for more in (*active, rollout.parts() if awake or not settings(f"{ROLLOUT}.free_cache_engine") else {}):
+            parts |= {name: parts.get(name, 0) + size for name, size in more.items()}
+        return {name: size for name, size in parts.items() if size} | {"runtime": RUNTIME_BYTES}
+
+    phases = {"generate": phase(awake=True), "log_prob": phase(policy.forward(ROLLOUT), working=ACTOR)}
+    if REFERENCE in engines:  # verl keeps its weights in host memory, and brings in a layer at a time.
+        phases["reference"] = phase(engines[REFERENCE].forward(REFERENCE))
+    if critic:
+        phases["values"] = phase(critic.forward("critic"), working="critic")
+        phases["update_critic"] = phase(critic.update(), working="critic", trains=True)
+    phases["update"] = phase(policy.update(), working=ACTOR, trains=True)
+    woken = {"rollout": rollout.weights} if settings(f"{ROLLOUT}.free_cache_engine") else {}
+    phases["weight_sync"] = phase(policy.export(), woken, working=ACTOR)
+    return phases
+
+
+def cache_shortfall(load: Load, settings: Settings) -> int:
+    """vLLM refuses to start unless its KV cache holds one sequence of the full context."""
+    rollout = _Rollout(load, settings)
+    tokens = settings(CONTEXT) or load.sizes[ACTOR].positions or load.sequence_tokens
+    return max(tokens * load.sizes[ACTOR].cache_bytes(settings(TP), rollout.value_bytes) - rollout.cache, 0)
+
+
+def _bytes_of(dtype: Any) -> int:
+    return 4 if str(dtype) in ("fp32", "float32", "float", "32") else 2
+
+
+class _Rollout:
+    def __init__(self, load: Load, settings: Settings) -> None:
+        size, self.value_bytes = load.sizes[ACTOR], _bytes_of(settings(f"{ROLLOUT}.dtype"))
+        weight_bytes = 1 if settings(f"{ROLLOUT}.quantization") else self.value_bytes
+        self.weights = (
+            size.parameters() * weight_bytes // max(settings(TP), settings(f"{ROLLOUT}.expert_parallel_size"))
+        )
+        self.working = ROLLOUT_WORKING_BYTES + 3 * 4 * settings(f"{ROLLOUT}.max_num_seqs") * size.vocabulary
+        self.cache = int(settings(SHARE) * load.gpu_bytes) - self.weights - self.working
+
+    def parts(self) -> Parts:
+        return {"rollout": self.weights + self.working, "kv_cache": max(self.cache, 0)}
+
+
+class _Engine:
+    """One role under FSDP with AdamW."""
+
+    def __init__(self, role: str, size: ModelSize, load: Load, settings: Settings) -> None:
+        self.role, self.size, self.load, self.settings = role, size, load, settings
+        group = self._fsdp("fsdp_size")
+        self.shards = group if 0 < group < load.ranks else load.ranks
+        self.stored_bytes = _bytes_of(self._fsdp("model_dtype") or "fp32")
+        self.value_bytes = _bytes_of(self._fsdp("mixed_precision.param_dtype"))
+        self.parameters = size.parameters(with_head=role != "critic")
+        self.root_parameters = self.parameters - size.parameters(with_head=False) + size.embedding_parameters
+        rank = load.lora_rank if role == ACTOR else settings(f"{MODELS[role]}.lora_rank")
+        self.trained = size.adapter_parameters(rank) if rank else self.parameters
+        self.on_host = bool(self._fsdp("offload_policy")) and settings(f"{role}.strategy") == "fsdp2"
+
+    def weights(self, is_working: bool) -> int:
+        is_away = self.on_host or (self._fsdp("param_offload") and not is_working)
+        return 0 if is_away else self._sharded(self.parameters)
+
+    def optimizer(self, is_stepping: bool) -> int:
+        is_away = self.on_host or (self._fsdp("optimizer_offload") and not is_stepping)
+        return 0 if is_away else 2 * self._sharded(self.trained)
+
+    def forward(self, batched_by: str) -> Parts:
+        tokens = self._tokens(batched_by)
+        activations = max(tokens * self.size.working_bytes(self.value_bytes), self._head(tokens))
+        return {"reference" if self.role == REFERENCE else "gathered": self._gathered(), "activations": activations}
+
+    def update(self) -> Parts:
+        """The larger of the backward pass and the optimizer's step."""
+        size, tokens = self.size, self._tokens(self.role)
+        saved = size.saved_bytes(self.value_bytes)
+        if self.settings(f"{MODELS[self.role]}.enable_gradient_checkpointing"):
+            kept, in_layer = (
+                size.layers * size.hidden * self.value_bytes,
+                saved + 2 * size.active_width * self.value_bytes,
+            )
+        else:
+            kept, in_layer = size.layers * saved, 2 * size.active_width * self.value_bytes
+        gradients = 0 if self.on_host else self._sharded(self.trained)
+        # A unit's whole gradient exists in the compute type, and once more in float32 while it is reduced.
+        unit = max(self.root_parameters, size.layer_parameters) if self.trained == self.parameters else 0
+        backward = {
+            "gradients": gradients + unit * (self.value_bytes + 4),
+            "gathered": self._gathered(),
+            "activations": tokens * kept + max(tokens * in_layer, self._head(tokens)),
+        }
+        step = {"gradients": gradients, "optimizer": gradients}  # AdamW takes the roots of all its variances at once.
+        return max(backward, step, key=lambda parts: sum(parts.values()))
+
+    def export(self) -> Parts:
+        """FSDP1's state dict is a copy. The largest tensor is gathered whole, beside verl's bucket."""
+        copy = self._sharded(self.parameters) if self.settings(f"{self.role}.strategy") == "fsdp" else 0
+        bucket = self.settings(f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
+        largest = max(self.size.embedding_parameters, self.size.layer_parameters) * self.stored_bytes
+        return {"gathered": copy + bucket + largest}
+
+    def _fsdp(self, name: str) -> Any:
+        return self.settings(f"{FSDP[self.role]}.{name}")
+
+    def _sharded(self, parameters: int) -> int:
+        return parameters * self.stored_bytes // self.shards
+
+    def _gathered(self) -> int:
+        """The embeddings, the layer at work and the one being fetched."""
+        if not self._fsdp("reshard_after_forward"):
+            return self.parameters * self.value_bytes
+        return (self.root_parameters + 2 * self.size.layer_parameters) * self.value_bytes
+
+    def _tokens(self, batched_by: str) -> int:
+        load = self.load
+        each = load.sequence_tokens / load.sequence_shards[batched_by]
+        if load.is_dynamic[batched_by]:
+            return int(min(self.settings(BUDGET[batched_by]) or CRITIC_BUDGET, load.shares[batched_by] * each))
+        return int(self.settings(MICRO_BATCH[batched_by]) * each)
+
+    def _head(self, tokens: int) -> int:
+        """verl's own path holds the logits, their scaled copy, and a softmax or a gradient in float32."""
+        logits, hidden = tokens * self.size.vocabulary, tokens * self.size.hidden * (4 + 3 * self.value_bytes)
+        if self.role == "critic":
+            return hidden
+        return hidden + (
+            2 * min(logits, HEAD_SLICE) * self.value_bytes
+            if self.load.fused_head
+            else logits * (4 + 2 * self.value_bytes)
+        )

@@ -1,0 +1,117 @@
+"""Derive the settings that the user left open from the estimate, and refuse what cannot fit."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from amdllm.models.size import ModelSize
+from amdllm.models.support import ARCHITECTURES
+from amdllm.planning import parallel
+from amdllm.planning.batches import is_dynamic, passes, share_of
+from amdllm.planning.draft import ACTOR, GPUS, MODEL, NODES, Draft
+from amdllm.planning.lengths import longest_sequence, sequence_shards
+from amdllm.planning.memory.estimate import GIB, Load, Parts, Settings, cache_shortfall, estimate
+from amdllm.planning.memory.search import Changes, Search, fits
+from amdllm.planning.site import Site
+from amdllm.problems import error
+
+AIM = 0.85  # Derived settings leave the rest of a GPU to fragmentation and to the estimate's own error.
+
+
+@dataclass(frozen=True)
+class Memory:
+    gpu_bytes: int
+    phases: dict[str, Parts]
+
+    @property
+    def peak(self) -> tuple[int, str]:
+        return max((sum(parts.values()), name) for name, parts in self.phases.items())
+
+    def as_json(self) -> dict[str, Any]:
+        def gib(size: int) -> float:
+            return round(size / GIB, 2)
+
+        phases = {
+            name: {part: gib(size) for part, size in parts.items()} | {"total": gib(sum(parts.values()))}
+            for name, parts in self.phases.items()
+        }
+        return {"gpu_gib": gib(self.gpu_bytes), "peak_gib": gib(self.peak[0]), "phases_gib": phases}
+
+
+def plan_memory(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Memory | None:
+    if not (load := _load(draft, site, sizes)):
+        return None
+    if draft["memory.check"]:
+        _fit(draft, load)
+    return Memory(load.gpu_bytes, estimate(load, cache(draft.__getitem__)))
+
+
+def _load(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Load | None:
+    roles = parallel.roles(draft)
+    if site.platform == "cpu" or not all(role in sizes for role in roles):
+        return None
+    gpu_bytes = int(draft["memory.gpu_gib"] * GIB) if draft["memory.gpu_gib"] else site.gpu_bytes
+    if any(draft[f"{role}.strategy"] not in ("fsdp", "fsdp2") for role in roles) or not gpu_bytes:
+        if draft["memory.check"]:
+            why = "the estimate covers FSDP only" if gpu_bytes else "the size of the GPU is not known"
+            mend = {"memory.check": False} if gpu_bytes else {"memory.gpu_gib": 80}
+            draft.advise(f"Memory was not checked: {why}.", *mend, mend=mend)
+        return None
+    is_tuned = draft["tuned_path.fused_head"] and draft[f"{MODEL}.use_remove_padding"]
+    is_tuned = is_tuned and sizes[ACTOR].family in ARCHITECTURES and sequence_shards(draft, ACTOR) == 1
+    return Load(
+        sizes={role: sizes[role] for role in roles},
+        gpu_bytes=gpu_bytes,
+        ranks=draft.ranks,
+        sequence_tokens=longest_sequence(draft),
+        shares={role: share_of(draft, role) for role in passes(draft)},
+        sequence_shards={role: sequence_shards(draft, role) for role in passes(draft)},
+        is_dynamic={role: is_dynamic(draft, role) for role in passes(draft)},
+        fused_head=bool(is_tuned or draft[f"{MODEL}.use_fused_kernels"]),
+        lora_rank=draft.lora_rank,
+    )
+
+
+def _fit(draft: Draft, load: Load) -> None:
+    settings: Settings = cache(draft.__getitem__)
+    search = Search(load, settings, lambda key: not draft.is_given(key), _rollout_sizes(draft, load))
+
+    def best(gives_way: bool) -> Changes | None:
+        return search.best(AIM * load.gpu_bytes, gives_way) or search.best(load.gpu_bytes, gives_way)
+
+    if changes := best(gives_way=False):
+        for key in sorted(changes, key=lambda key: not key.startswith(ACTOR)):  # Others follow the actor's.
+            draft.derive(key, changes[key], f"From the memory estimate, for a GPU of {load.gpu_bytes / GIB:.0f} GiB.")
+        return
+    message, changes = _shortage(load, settings), best(gives_way=True)
+    if changes is None:
+        fix = f"use more GPUs, LoRA ({MODEL}.lora_rank=32) or shorter sequences; memory.check=false tries all the same"
+        draft.problems.append(error(f"{message} No setting brings it within the GPU.", NODES, GPUS, fix=fix))
+        return
+    mend = {key: value for key, value in changes.items() if value != settings(key)}
+    shorter = replace(load, sequence_tokens=(load.sequence_tokens + 1) // 2)
+    if fits(shorter, settings, load.gpu_bytes):
+        draft.advise(f"{message} It fits while sequences average half of their limit.", *mend, mend=mend)
+    else:
+        draft.reject(message, *mend, mend=mend)
+
+
+def _rollout_sizes(draft: Draft, load: Load) -> list[int]:
+    if draft[parallel.EP] > 1:
+        return []
+    sizes = range(1, draft[GPUS] + 1)
+    placed = (tp for tp in sizes if parallel.replica_fits(tp, draft[parallel.DP], draft[GPUS], draft[NODES]))
+    return [tp for tp in placed if load.sizes[ACTOR].heads_split(tp)]
+
+
+def _shortage(load: Load, settings: Settings) -> str:
+    memory = Memory(load.gpu_bytes, estimate(load, settings))
+    peak, phase = memory.peak
+    if peak <= load.gpu_bytes:
+        short = cache_shortfall(load, settings) / GIB
+        return (
+            f"By the estimate, the rollout's share of a GPU is {short:.1f} GiB short of its weights and one sequence."
+        )
+    largest = sorted(memory.phases[phase].items(), key=lambda part: -part[1])[:4]
+    parts = ", ".join(f"{name} {size / GIB:.0f}" for name, size in largest)
+    return f"By the estimate, '{phase}' needs {peak / GIB:.0f} GiB of a GPU's {load.gpu_bytes / GIB:.0f} ({parts})."

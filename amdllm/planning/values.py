@@ -1,0 +1,120 @@
+"""Values of the wrong kind, out of range or misspelt. The rest of planning calculates with what passes here."""
+
+import math
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from amdllm.config.shipped import read_conf
+from amdllm.config.trees import Unset
+from amdllm.planning.draft import MODEL, Draft
+from amdllm.problems import nearest, refusal
+
+FREE_FORM = ("*.engine_kwargs.*", "*.override_*", "*_kwargs.*.*", "*.reward_kwargs.*", "*_template_kwargs.*", "ab.*")
+MAY_BE_NULL = (
+    "*.clip_ratio_low", "*.clip_ratio_high", "*.model_dtype", "*.lr_warmup_steps", "*.rollout_is_threshold",
+    "*_key", "data.val_files", "data.image_patch_size", "data.filter_overlong_prompts_workers",
+    "*.target_modules", "*.exclude_modules", "*profiler.*", "*.max_num_batched_tokens",
+)  # fmt: skip
+
+
+def check_values(draft: Draft, shell: Mapping[str, str], interpolated: bool = False) -> None:
+    """An interpolation may depend on the hardware, so those are checked in a second pass."""
+    written, stock = draft.written(), draft.job.stock
+    sections = {key[:end] for key in stock for end, character in enumerate(key) if character == "."}
+    for key in sorted(draft.given):
+        if key in sections and not interpolated:
+            _require_section(draft, key, written)
+        elif ("${" in str(written.get(key))) == interpolated and not _matches(key, FREE_FORM):
+            if key in written:
+                _check(draft, key, draft[key] if interpolated else written[key], shell)
+            elif key in stock and stock[key] != {} and not _matches(key, MAY_BE_NULL):
+                _check(draft, key, next(({} for other in written if other.startswith(f"{key}.")), None), shell)
+
+
+def _require_section(draft: Draft, key: str, written: Mapping[str, Any]) -> None:
+    if not any(other.startswith(f"{key}.") for other in written):
+        example = next(known for known in draft.job.stock if known.startswith(f"{key}.") and "_target_" not in known)
+        raise refusal(f"{key} is a section of keys, not a value.", key, fix=f"set a key in it, such as {example}")
+
+
+def _check(draft: Draft, key: str, value: Any, shell: Mapping[str, str]) -> None:
+    rules, usual = read_conf("values.yaml"), draft.job.stock.get(key)
+    default = {key: None if usual == "???" else draft.job.stock.get(key, Unset)}
+    if value is None or value == "???":
+        is_optional = usual in (None, "???") or "null" in str(usual) or _matches(key, MAY_BE_NULL)
+        if not is_optional:
+            draft.reject(f"{key} must have a value.", key, mend=default)
+    elif choices := _lookup(key, rules["choices"]) or _lookup(key, rules["registries"]):
+        is_open = key in rules["registries"] and _has_own_modules(draft, key, shell)
+        _check_choice(draft, key, value, choices, is_open)
+    elif fault := _fault(key, value, usual, rules):
+        draft.reject(f"'{value}' is not {fault}.", key, mend=_as_meant(key, value, usual, rules) or default)
+
+
+def _check_choice(draft: Draft, key: str, value: Any, choices: list[str], is_open: bool) -> None:
+    several = isinstance(draft.job.stock.get(key), list) and not isinstance(value, str | int | float | dict)
+    names = list(value) if several else [value]
+    if is_open or not (unknown := [name for name in names if name not in choices]):
+        return
+    usual = draft.job.stock.get(key)
+    fallback = usual if usual in choices else choices[0]
+    meant = [name if name in choices else nearest(str(name).lower(), choices) or fallback for name in names]
+    message = f"'{unknown[0]}' is not a value of {key}, which takes {'|'.join(choices)}."
+    draft.reject(message, key, mend={key: list(dict.fromkeys(meant)) if several else meant[0]})
+
+
+def _has_own_modules(draft: Draft, key: str, shell: Mapping[str, str]) -> bool:
+    name = "VERL_USE_EXTERNAL_MODULES"
+    modules = shell.get(name) or draft[f"ray_kwargs.ray_init.runtime_env.env_vars.{name}"] or ""
+    if key == "reward.reward_manager.name":
+        is_imported = draft["reward.reward_manager.source"] == "importlib"
+        if is_imported or not str(draft["reward.custom_reward_function.path"] or "pkg://amdllm").startswith(
+            "pkg://amdllm"
+        ):
+            return True
+    return bool(set(modules.split(",")) - {"", "amdllm.training.plugin"} or draft[f"{MODEL}.external_lib"])
+
+
+def _fault(key: str, value: Any, usual: Any, rules: Mapping[str, Any]) -> str | None:
+    is_number = type(value) in (int, float) and not math.isnan(value)
+    if _matches(key, rules["counts"]):
+        return None if type(value) is int and value > 0 else "a whole number above 0"
+    if _matches(key, rules["whole"]):
+        return None if type(value) is int else "a whole number"
+    if bounds := _lookup(key, rules["ranges"]):
+        return None if is_number and _is_within(value, bounds) else f"a number in {bounds}"
+    if isinstance(usual, bool) or str(usual).lower().endswith(("false}", "true}")):
+        return None if value in (True, False) else "true or false"
+    if isinstance(usual, int | float):
+        return None if is_number or key.endswith("_threshold") else "a number"
+    if key.endswith(("path", "_dir", "_key")):
+        return None if isinstance(value, str) else "text"
+    return None
+
+
+def _as_meant(key: str, value: Any, usual: Any, rules: Mapping[str, Any]) -> dict[str, Any] | None:
+    """1e3 for a count, a number in quotes, or yes and no."""
+    meant: Any = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}.get(
+        str(value).lower()
+    )
+    if meant is None:
+        try:
+            meant = float(value)
+        except (TypeError, ValueError):
+            return None
+        meant = int(meant) if meant.is_integer() else meant
+    return None if _fault(key, meant, usual, rules) else {key: meant}
+
+
+def _is_within(number: float, bounds: str) -> bool:
+    low, high = map(float, bounds[1:-1].split(","))
+    return low < number < high or (number == low and bounds[0] == "[") or (number == high and bounds[-1] == "]")
+
+
+def _matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _lookup(key: str, by_pattern: Mapping[str, Any]) -> Any:
+    return next((entry for pattern, entry in by_pattern.items() if fnmatchcase(key, pattern)), None)

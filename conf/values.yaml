@@ -1,0 +1,78 @@
+# The values that keys may have. In a name, * stands for any text. Tests compare the choices with verl's registries.
+choices:
+  "*.loss_agg_mode": [token-mean, token-sum, seq-mean-token-sum, seq-mean-token-mean, seq-mean-token-sum-norm]
+  "*.model_dtype": &dtypes [fp32, float32, bf16, bfloat16, fp16, float16]
+  "*.mixed_precision.*_dtype": *dtypes
+  "*.lr_scheduler_type": [constant, cosine]
+  actor_rollout_ref.actor.kl_loss_type: &estimators
+    [kl, k1, abs, mse, k2, low_var_kl, k3, kl+, k1+, abs+, mse+, k2+, low_var_kl+, k3+]
+  actor_rollout_ref.rollout.dtype: [bfloat16, float16, half, float32, float, auto]
+  actor_rollout_ref.rollout.mode: [async]
+  algorithm.kl_ctrl.type: [fixed, adaptive]
+  algorithm.kl_penalty: *estimators
+  algorithm.rollout_correction.rollout_is: [token, sequence]
+  data.truncation: [error, left, right, middle]
+  reward.reward_manager.source: [register, importlib]
+  trainer.logger: [console, tensorboard, wandb, mlflow, swanlab, vemlp_wandb, clearml, trackio, file, rl_insight]
+  trainer.resume_mode: [auto, disable, resume_path]
+  trainer.v1.sampler.max_off_policy_strategy: [drop, wait]
+
+# Choices to which the user's own modules can add.
+registries:
+  actor_rollout_ref.actor.policy_loss.loss_mode:
+    [vanilla, dppo_tv, dppo_kl, gspo, sapo, gpg, clip_cov, kl_cov, geo_mean, dro, cispo, bypass_mode]
+  actor_rollout_ref.rollout.checkpoint_engine.backend: [naive, nccl, nixl, mooncake, kimi_ckpt_engine, delta_sharded]
+  actor_rollout_ref.rollout.name: [vllm, sglang, trtllm, transformers]
+  algorithm.adv_estimator:
+    [gae, grpo, grpo_vectorized, grpo_passk, gdpo, rloo, rloo_vectorized, opo, gpg, remax, reinforce_plus_plus,
+     reinforce_plus_plus_baseline, optimal_token_baseline, tir_optimal_token_baseline]
+  reward.reward_manager.name: [naive, dapo, gdpo, remote, rate_limited]
+  reward.reward_model.rollout.name: [vllm, sglang]
+  trainer.v1.trainer_mode: [sync, colocate_async, separate_async]
+
+# Whole numbers above 0.
+counts:
+  - "*.ppo_epochs"
+  - "*_batch_size"
+  - "*_batch_size_per_gpu"
+  - "*_max_token_len_per_gpu"
+  - "*.max_model_len"
+  - "*.max_num_batched_tokens"
+  - "*.max_num_seqs"
+  - "*.num_workers"
+  - "*.prompt_length"
+  - "*.response_length"
+  - "*.n"
+  - "*_ckpt_to_keep"
+  - "*.ulysses_sequence_parallel_size"
+  - "*.rollout.*_parallel_size"
+  - "*.megatron.*_parallel_size"
+  - "*.n_gpus_per_node"
+  - data.max_prompt_length
+  - data.max_response_length
+  - trainer.nnodes
+  - trainer.total_epochs
+  - trainer.total_training_steps
+  - trainer.v1.separate_async.parameter_sync_step
+
+# Whole numbers of either sign.
+whole: ["*.fsdp_size", "*.lora_rank", "*.lora.rank", "*_max_samples", "*.top_k", "*.nnodes", "*seed", "trainer.*_freq"]
+
+# A round bracket leaves its end out.
+ranges:
+  "*.gpu_memory_utilization": (0, 1]
+  "*.top_p": (0, 1]
+  "*.temperature": "[0, inf)"
+  "*.optim.lr": "[0, inf)"
+  "*.lr_warmup_steps_ratio": "[0, 1]"
+  "*.clip_grad": (0, inf]
+  "*.kl_coef": "[0, inf)"
+  "*.kl_loss_coef": "[0, inf)"
+  actor_rollout_ref.actor.clip_ratio_c: (1, inf]
+  algorithm.gamma: "[0, 1]"
+  algorithm.lam: "[0, 1]"
+  memory.gpu_gib: (0, inf)
+  scoring.failed_score: (-inf, inf)
+  scoring.max_failed_share: "[0, 1]"
+  scoring.processes: "[0, inf)"
+  scoring.timeout_s: (0, 86400]

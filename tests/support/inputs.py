@@ -1,0 +1,53 @@
+"""Models without weights, and data, for plans of jobs that no test runs."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from amdllm.models.tiny_design import CHAT_TEMPLATE, word_tokenizer
+
+QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "tie_word_embeddings": False}
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SIZES += ("vocab_size", "max_position_embeddings")
+# The sizes in the config.json of each model that a recipe names.
+MODELS = {
+    "Qwen2-7B-Instruct": QWEN2 | dict(zip(SIZES, (3584, 18944, 28, 28, 4, 152064, 32768), strict=True)),
+    "Qwen2.5-Math-7B": QWEN2 | dict(zip(SIZES, (3584, 18944, 28, 28, 4, 152064, 4096), strict=True)),
+    "deepseek-llm-7b-chat": {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    | dict(zip(SIZES, (4096, 11008, 30, 32, 32, 102400, 4096), strict=True)),
+    "SmolLM2-135M-Instruct": {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True}
+    | dict(zip(SIZES, (576, 1536, 30, 9, 3, 49152, 8192), strict=True)),
+    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 128}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | dict(zip(SIZES, (2048, 6144, 48, 32, 4, 151936, 40960), strict=True)),
+}
+
+
+@cache
+def scratch():
+    folder = Path(tempfile.mkdtemp(prefix="amdllm-tests-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@cache
+def described_model(name="Qwen2-7B-Instruct", **changes):
+    """Its tokenizer makes a token of each word."""
+    folder = Path(tempfile.mkdtemp(dir=scratch()), name)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(MODELS[name] | changes))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    word_tokenizer([]).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@cache
+def sums(rows):
+    """As GSM8K is written."""
+    path = scratch() / f"sums-{rows}.jsonl"
+    records = ({"question": f"What is {number} + 1?", "answer": f"#### {number + 1}"} for number in range(rows))
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    return path
