@@ -2,11 +2,13 @@
 
 usage: amdllm VERB [key=value ...]
 
-  train   PPO, GRPO and verl's other algorithms
-  plan    what `train` would check and derive, without starting Ray
-  tune    find vLLM's best fused-MoE configs for a model
-  verify  prove from a log that a tuned file was loaded
-  ab      compare vLLM's throughput with and without tuned files
+  train    PPO, GRPO and verl's other algorithms
+  plan     what `train` would check and derive, without starting Ray
+  prepare  show or write a dataset's rows as verl will see them
+  doctor   check every node: versions, GPUs, shared storage, a timed all-reduce
+  tune     find vLLM's best fused-MoE configs for a model
+  verify   prove from a log that a tuned file was loaded
+  ab       compare vLLM's throughput with and without tuned files
 
   amdllm train +recipe=grpo_tiny
   amdllm VERB --help
@@ -17,7 +19,7 @@ import sys
 
 from amdllm import __version__
 
-VERBS = ("train", "plan", "tune", "verify", "ab")
+VERBS = ("train", "plan", "prepare", "doctor", "tune", "verify", "ab")
 
 
 def main() -> int:
