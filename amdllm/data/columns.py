@@ -6,17 +6,23 @@ from dataclasses import dataclass
 from amdllm.data.records import DataError, Reading, plain_name
 
 # Where a file has several, the first wins.
-PROMPT_NAMES = ("prompt", "messages", "question", "problem", "instruction", "query", "conversations", "input")
+PROMPT_NAMES = (
+    "prompt", "messages", "question", "problem", "instruction", "query", "conversations", "input", "prompts",
+    "questions", "problems",
+)  # fmt: skip
 ANSWER_NAMES = (
     "ground_truth", "answer", "final_answer", "expected_answer", "solution", "target", "label", "output", "response",
-    "completion",
+    "completion", "answers", "solutions",
 )  # fmt: skip
+# A prompt may make no sense without these, so the user is told that they are no part of it.
+TELLING_NAMES = ("question", "problem", "context", "passage", "choices", "options")
 
 
 @dataclass(frozen=True)
 class Columns:
     prompt: str
     data_source: str | None
+    others: Sequence[str]  # Those that have no part here, `extra_info` aside.
     answer: str | None = None
     system: str | None = None
     context: str | None = None  # Alpaca's `input`, which follows its `instruction`.
@@ -32,26 +38,42 @@ def answer_names(reading: Reading) -> Sequence[str]:
 
 
 def find_columns(names: Sequence[str], reading: Reading, place: str) -> Columns:
-    def first(wanted: Iterable[str], besides: str | None = None) -> str | None:
+    def first(wanted: Iterable[str], besides: Sequence[str | None] = ()) -> str | None:
         for choice in wanted:
-            found = [name for name in names if plain_name(name) == plain_name(choice) and name != besides]
+            found = [name for name in names if plain_name(name) == plain_name(choice) and name not in besides]
             if len(found) > 1:
                 raise DataError(place, f"has both '{found[0]}' and '{found[1]}'", "rename one of them")
             if found:
                 return found[0]
         return None
 
+    def others(*used: str | None) -> list[str]:
+        return [name for name in names if name not in (*used, "extra_info")]
+
     prompt = first(prompt_names(reading))
     if prompt is None:
         raise no_column("prompt", names, reading.prompt_column, place)
-    answer = first(answer_names(reading), besides=prompt)
+    answer = first(answer_names(reading), besides=[prompt])
     if answer is None and reading.answer_column:
         raise no_column("answer", names, reading.answer_column, place)
+    source = first(["data_source"])
     if not reading.answer_column and (reward_model := first(["reward_model"])):
-        return Columns(prompt, first(["data_source"]), reward_model=reward_model)
-    system = first(["system", "system_prompt"], besides=prompt)
-    context = first(["input"], besides=answer) if plain_name(prompt) == "instruction" else None
-    return Columns(prompt, first(["data_source"]), answer, system, context)
+        return Columns(prompt, source, others(prompt, source, reward_model), reward_model=reward_model)
+    system = first(["system", "system_prompt"], besides=[prompt, answer])
+    context = first(["input"], besides=[answer]) if plain_name(prompt) == "instruction" else None
+    return Columns(prompt, source, others(prompt, source, answer, system, context), answer, system, context)
+
+
+def describe(columns: Columns) -> str:
+    parts = [name for name in (columns.system, columns.prompt, columns.context) if name]
+    unused = [name for name in columns.others if plain_name(name) in TELLING_NAMES]
+    without = f" without {_listed(unused)}" if unused else ""
+    answers = f"answers from '{columns.answer}'" if columns.answer else "with no answer column"
+    return f"prompts from {_listed(parts)}{without}, {answers}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(f"'{name}'" for name in names)
 
 
 def no_column(role: str, names: Sequence[str], asked: str | None, place: str) -> DataError:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from amdllm.data.json_files import read_json
-from amdllm.data.records import DataError, Reading, Record
+from amdllm.data.records import DataError, Note, Reading, Record
 from amdllm.data.separated import read_separated
-from amdllm.data.text import Note, find_encoding, open_text
+from amdllm.data.text import find_encoding, open_text
 from amdllm.problems import reading_fault
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -29,7 +29,7 @@ def read_file(path: Path, sheet: str | None, reading: Reading, note: Note) -> It
         if start == b"PK\x03\x04" or (suffix_of(path) == ".xlsx" and start[:2] == b"PK"):
             from amdllm.data.workbooks import read_workbook
 
-            yield from read_workbook(path, sheet, reading)
+            yield from read_workbook(path, sheet, reading, note)
         elif sheet is not None:
             raise DataError(str(path), f"is no workbook, so it has no sheet '{sheet}'", f"write {path}")
         elif start == b"PAR1" or suffix_of(path) == ".parquet":
@@ -45,13 +45,13 @@ def read_file(path: Path, sheet: str | None, reading: Reading, note: Note) -> It
 
 
 def _read_text(path: Path, reading: Reading, note: Note) -> Iterator[Record]:
-    encoding = reading.encoding or find_encoding(path, note)
+    encoding = find_encoding(path, reading.encoding, note)
     try:
         with open_text(path, encoding) as file:
             first = file.read(1024).lstrip("\ufeff \t\n")[:1]
         suffix = suffix_of(path)
         is_json = suffix in JSON_SUFFIXES or (suffix not in SUFFIXES and first in ("{", "["))
-        yield from (read_json if is_json else read_separated)(path, encoding, reading)
+        yield from read_json(path, encoding, reading) if is_json else read_separated(path, encoding, reading, note)
     except UnicodeError:
         raise DataError(str(path), f"is not {encoding} throughout", "NAME", option="encoding") from None
     except LookupError:

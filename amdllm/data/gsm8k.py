@@ -5,7 +5,7 @@ from pathlib import Path
 
 SOURCE = "openai/gsm8k"  # verl picks its scorer by this name.
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
-_FINAL_ANSWER = re.compile(r"####\s*(-?\d[\d,]*(?:\.\d+)?)\s*$")
+_FINAL_ANSWER = re.compile(r"####\s*(-?\d+(?:,\d{3})*(?:\.\d+)?)\s*$")
 
 
 def fetch(split: str) -> Path:

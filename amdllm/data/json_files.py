@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from amdllm.data.columns import prompt_names
-from amdllm.data.records import MOST_CHARACTERS, DataError, Reading, Record, plain_name, too_deep, too_large
+from amdllm.data.json_tables import unwrapped
+from amdllm.data.records import MOST_CHARACTERS, DataError, Reading, Record, too_deep, too_large
 from amdllm.data.text import open_text
 
 CHUNK_CHARACTERS = 2**20
@@ -23,10 +24,10 @@ class TypedFloat(float):
 
 
 def read_json(path: Path, encoding: str, reading: Reading) -> Iterator[Record]:
-    prompts = set(map(plain_name, prompt_names(reading)))
     with open_text(path, encoding) as file:
-        for number, record in enumerate(_objects(_Scanner(file, path))):
-            yield from _unwrapped(record, prompts) if number == 0 else [record]
+        objects = _objects(_Scanner(file, path))
+        first = list(islice(objects, 2))
+        yield from unwrapped(first[0], reading) if len(first) == 1 else chain(first, objects)
 
 
 def _objects(scanner: "_Scanner") -> Iterator[Record]:
@@ -41,19 +42,6 @@ def _objects(scanner: "_Scanner") -> Iterator[Record]:
             raise DataError(scanner.place, "is not a JSON object", 'write each row as {"question": ..., "answer": ...}')
     if in_array:
         raise DataError(scanner.place, "ends inside the array", "the file was cut short: copy or save it again")
-
-
-def _unwrapped(record: Record, prompts: set[str]) -> Iterator[Record]:
-    """The rows of {"data": [...]}."""
-    lists = [(name, rows) for name, rows in record.fields.items() if isinstance(rows, list) and rows]
-    tables = [(name, rows) for name, rows in lists if all(isinstance(row, dict) for row in rows)]
-    tables = [(name, rows) for name, rows in tables if prompts & set(map(plain_name, rows[0]))]
-    if prompts & set(map(plain_name, record.fields)) or len(tables) != 1:
-        yield record
-        return
-    name, rows = tables[0]
-    for number, row in enumerate(rows, start=1):
-        yield Record(f"{record.place}, item {number} of '{name}'", row, record.size // len(rows))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

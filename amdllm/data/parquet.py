@@ -11,24 +11,35 @@ from amdllm.data.records import DataError, Record
 from amdllm.files import replacing
 from amdllm.problems import first_line
 
-BATCH_ROWS, BATCH_BYTES = 4096, 16 * 2**20
-_MISFITS = (pa.ArrowException, OverflowError, TypeError)
+BATCH_ROWS, BATCH_BYTES = 1024, 16 * 2**20
+_MISFITS = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
-    number, name = 0, str(path)
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             stored = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
             batch_rows = min(max(BATCH_BYTES * file.metadata.num_rows // max(stored, 1), 1), 256)
-            for batch in file.iter_batches(batch_size=batch_rows, use_threads=False):
-                size = batch.nbytes // max(len(batch), 1)
-                for fields in batch.to_pylist():
-                    number += 1
-                    yield Record(f"{name}, row {number}", fields, size)
+            yield from records_of(file.iter_batches(batch_size=batch_rows, use_threads=False), str(path))
     except (pa.ArrowException, OSError, ValueError, OverflowError) as cause:
         fault = f"is not whole Parquet: {first_line(cause).rstrip('.')}"
-        raise DataError(name, fault, "copy or write the file again") from None
+        raise DataError(str(path), fault, "copy or write the file again") from None
+
+
+def records_of(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[Record]:
+    number = 0
+    for batch in batches:
+        for index, column in enumerate(batch.schema):
+            if column.type == pa.float32():  # Widened directly, 0.1 becomes 0.10000000149011612.
+                batch = batch.set_column(index, column.name, batch[index].cast(pa.string()).cast(pa.float64()))
+        size = batch.nbytes // max(len(batch), 1)
+        for fields in batch.to_pylist():
+            number += 1
+            yield Record(f"{name}, row {number}", fields, size)
+
+
+def stored_columns(path: Path) -> str:
+    return ", ".join(sorted(f"{column.name}: {column.type}" for column in pq.read_schema(path)))
 
 
 def in_batches(rows: Iterable[Record]) -> Iterator[list[Record]]:

@@ -1,11 +1,13 @@
 """What every reader yields, how it is told to read, and how it refuses."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from amdllm.problems import Problem, error
 
+Note = Callable[[str], None]  # Tells the user of a choice that was made in reading.
 MOST_CHARACTERS = 16 * 2**20  # In one row.
 MOST_NESTING = 32
 
@@ -63,8 +65,13 @@ class UnreachableError(DataError):
     """The source may be sound, but this machine cannot get at it."""
 
 
+def error_cell(code: str) -> Unreadable:
+    return Unreadable(f"holds the spreadsheet error {code}", "mend the formula, or type the value as text", code)
+
+
 def too_large(place: str) -> DataError:
-    return DataError(place, f"is longer than the {MOST_CHARACTERS:,} characters that a row may have")
+    fix = "shorten it; if it is a whole table, write one row a line"
+    return DataError(place, f"is longer than the {MOST_CHARACTERS:,} characters that a row may have", fix)
 
 
 def too_deep(place: str) -> DataError:
@@ -72,5 +79,5 @@ def too_deep(place: str) -> DataError:
 
 
 def plain_name(name: str) -> str:
-    """'Ground Truth', 'ground-truth ' and 'GroundTruth' are one column."""
-    return re.sub(r"[\W_]+", "", name).casefold() or name
+    """'Ground Truth', 'ground-truth ' and 'GroundTruth' are one column. 'Question #' is not 'Question'."""
+    return re.sub(r"[^\w#]+|_", "", name).casefold() or name

@@ -1,12 +1,13 @@
 """From a record, in whichever of the usual shapes, to the row that verl reads."""
 
 import math
+from decimal import Decimal
 from typing import Any
 
 from amdllm.data import gsm8k
 from amdllm.data.columns import Columns, no_column
 from amdllm.data.json_files import TypedFloat
-from amdllm.data.messages import Message, as_messages, parsed, unpacked
+from amdllm.data.messages import Message, as_messages, unpacked_messages, unpacked_object
 from amdllm.data.records import MOST_NESTING, DataError, Reading, Record, Unreadable, too_deep
 
 Row = dict[str, Any]
@@ -15,48 +16,49 @@ VERLS_OWN = ("ability", "agent_name", "images", "videos", "audios")  # Columns t
 
 
 def as_row(record: Record, columns: Columns, reading: Reading, index: int) -> Row:
-    fields = {name: _storable(value, record.place) for name, value in record.fields.items()}
-    del fields[columns.prompt]
-    messages = _prompt(record, columns)
-    source = _optional_text(record, columns.data_source)
-    for used in (columns.data_source, columns.system, columns.context):
-        fields.pop(used or "", None)
-    extra_info = _extra_info(fields.pop("extra_info", None), record.place)
-
     if columns.reward_model:
-        del fields[columns.reward_model]
-        reward_model = _reward_model(record, columns.reward_model, reading)
-        row = {"data_source": source or PLAIN_SOURCE, reading.prompt_key: messages, "reward_model": reward_model}
-        fields |= {"extra_info": extra_info} if extra_info else {}
-        return row | {name: value for name, value in fields.items() if name not in row}
-
+        return _verls_row(record, columns, columns.reward_model, reading)
+    messages, source = _prompt(record, columns), _optional_text(record, columns.data_source)
     reply = messages.pop()["content"] if len(messages) > 1 and messages[-1]["role"] == "assistant" else None
-    answer = _answer(record, columns, reading, reply)
-    fields.pop(columns.answer or "", None)
-    if isinstance(answer, str) and (number := gsm8k.final_number(answer)) and source in ("", gsm8k.SOURCE):
-        question = messages[-1]["content"]
-        if isinstance(question, str):
-            extra_info |= {"question": question, "answer": answer}
-            messages[-1] = messages[-1] | {"content": gsm8k.instructed(question)}
-            source, answer = gsm8k.SOURCE, number
-    beside = {name: fields.pop(name) for name in VERLS_OWN if name in fields}
+    question, answer = messages[-1]["content"], _answer(record, columns, reading, reply)
+    extra_info: dict[str, Any] = {"index": index}
+    beside: Row = {}
+    for name in columns.others:
+        (beside if name in VERLS_OWN else extra_info)[name] = _storable(record.fields[name], record.place)
+    extra_info |= _extra_info(record)
+    may_be_gsm8k = source in ("", gsm8k.SOURCE) and isinstance(question, str) and isinstance(answer, str)
+    if may_be_gsm8k and (number := gsm8k.final_number(answer)):
+        extra_info["question"], extra_info["answer"] = question, answer
+        messages[-1]["content"] = gsm8k.instructed(question)
+        source, answer = gsm8k.SOURCE, number
     return {
         "data_source": source or PLAIN_SOURCE,
         reading.prompt_key: messages,
         "reward_model": {"style": "rule", "ground_truth": answer},
-        "extra_info": {"index": index, **fields, **extra_info},
+        "extra_info": extra_info,
         **beside,
     }
 
 
+def _verls_row(record: Record, columns: Columns, reward_model: str, reading: Reading) -> Row:
+    row = {
+        "data_source": _optional_text(record, columns.data_source) or PLAIN_SOURCE,
+        reading.prompt_key: _prompt(record, columns),
+        "reward_model": _reward_model(record, reward_model, reading),
+    }
+    if extra_info := _extra_info(record):
+        row["extra_info"] = extra_info
+    return row | {name: _storable(record.fields[name], record.place) for name in columns.others if name not in row}
+
+
 def _prompt(record: Record, columns: Columns) -> list[Message]:
     place = _place(record, columns.prompt)
-    value = unpacked(record.fields[columns.prompt], place)
+    value = unpacked_messages(record.fields[columns.prompt], place)
     if isinstance(value, list):
         messages = as_messages(_storable(value, place), place)
     else:
-        parts = [_required_text(value, place), _optional_text(record, columns.context)]
-        messages = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
+        text, context = _required_text(value, place), _optional_text(record, columns.context)
+        messages = [{"role": "user", "content": f"{text}\n\n{context}" if context else text}]
     if (system := _optional_text(record, columns.system)) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return messages
@@ -69,6 +71,10 @@ def _answer(record: Record, columns: Columns, reading: Reading, reply: Any) -> A
         return ""
     value = record.fields[columns.answer] if columns.answer else reply
     place = _place(record, columns.answer or columns.prompt)
+    if isinstance(value, str):
+        return _required_text(value, place)
+    if isinstance(value, list) and value and isinstance(value[-1], dict) and value[-1].get("role") == "assistant":
+        return _required_text(value[-1].get("content"), place)  # TRL's completions are messages.
     if isinstance(value, list | dict) and value and not reading.needs_answers:  # For the user's own reward to read.
         return _storable(value, place)
     if isinstance(value, list) and value:
@@ -78,7 +84,7 @@ def _answer(record: Record, columns: Columns, reading: Reading, reply: Any) -> A
 
 def _reward_model(record: Record, column: str, reading: Reading) -> dict[str, Any]:
     place = _place(record, column)
-    value = unpacked(record.fields[column], place)
+    value = unpacked_object(record.fields[column], place)
     if not isinstance(value, dict) or "ground_truth" not in value:
         raise DataError(place, "has no ground_truth", 'write it as {"ground_truth": ...}')
     if reading.needs_answers and value["ground_truth"] in (None, ""):
@@ -86,11 +92,14 @@ def _reward_model(record: Record, column: str, reading: Reading) -> dict[str, An
     return _storable(value, place)
 
 
-def _extra_info(value: Any, place: str) -> dict[str, Any]:
-    value = parsed(value, f"{place}, field 'extra_info'") if isinstance(value, str) and value[:1] == "{" else value
-    if value and not isinstance(value, dict):
-        raise DataError(f"{place}, field 'extra_info'", "is not an object")
-    return dict(_storable(value, place) or {})
+def _extra_info(record: Record) -> dict[str, Any]:
+    if not record.fields.get("extra_info"):
+        return {}
+    place = _place(record, "extra_info")
+    value = unpacked_object(record.fields["extra_info"], place)
+    if not isinstance(value, dict):
+        raise DataError(place, "is not an object", "write it as {...}, or rename the column")
+    return _storable(value, place) or {}
 
 
 def _required_text(value: Any, place: str) -> str:
@@ -114,7 +123,11 @@ def _text(value: Any, place: str) -> str:
         raise DataError(place, "is not text")
     if isinstance(value, bool):
         return str(value).lower()
-    return value.text if isinstance(value, TypedFloat) else str(value)
+    if isinstance(value, TypedFloat):
+        return value.text
+    if isinstance(value, float):  # pandas turns a column of 18 and 2.5 into 18.0 and 2.5.
+        return f"{Decimal(repr(value)).normalize():f}"
+    return str(value)
 
 
 def _storable(value: Any, place: str, depth: int = 1) -> Any:
@@ -127,7 +140,7 @@ def _storable(value: Any, place: str, depth: int = 1) -> Any:
         raise too_deep(place)
     if isinstance(value, list):
         return [_storable(item, place, depth + 1) for item in value]
-    return {name: _storable(item, place, depth + 1) for name, item in value.items()} or None
+    return {str(name): _storable(item, place, depth + 1) for name, item in value.items()} or None
 
 
 def _place(record: Record, column: str) -> str:

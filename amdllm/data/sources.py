@@ -1,14 +1,13 @@
-"""A source of rows: a file, a folder, a pattern, a hub dataset or one that is built in."""
+"""A source of rows: a file, a folder, a pattern, a dataset of `datasets` or one that is built in."""
 
 import glob
 import re
 from collections.abc import Iterator
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from amdllm.data import gsm8k, hub, tiny
-from amdllm.data.columns import Columns, find_columns
+from amdllm.data.columns import Columns, describe, find_columns
 from amdllm.data.formats import SUFFIXES, read_file, suffix_of, unreadable
 from amdllm.data.records import MOST_CHARACTERS, DataError, Reading, Record, UnreachableError, too_large
 from amdllm.data.rows import as_row
@@ -30,13 +29,14 @@ class Source:
             self.files = self._find_files()
         except OSError as cause:
             raise unreadable(name, cause) from None
-        self.is_verls = bool(self.files) and all(path.suffix == ".parquet" for path in self.files)
+        # verl reads one Parquet file by its name, and takes the marks of a pattern for a pattern.
+        self.is_verls = self.files == [Path(name)] and name.endswith(".parquet") and not glob.has_magic(name)
 
     def __iter__(self) -> Iterator[Record]:
         known: dict[tuple[str, ...], Columns] = {}
         index = 0
         for record in self._records():
-            if all(value is None or value == "" for value in record.fields.values()):
+            if all(map(_is_empty, record.fields.values())):
                 self.is_verls = False
                 continue
             if record.size > MOST_CHARACTERS:
@@ -54,11 +54,8 @@ class Source:
             yield Record(record.place, row, record.size)
         if not index:
             raise DataError(self.name, "has no rows", "name a file with rows")
-
-    def fingerprint(self) -> Any:
-        """Changes when the rows may have. A dataset on the hub is looked at once a day."""
-        stats = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files]
-        return self.name, self.reading, stats or date.today()
+        if gsm8k.SOURCE in self.plain_sources:
+            self.note("in GSM8K's form, so the prompts ask for '####' and the number after it is the answer")
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -67,8 +64,7 @@ class Source:
         if first.answer and not columns.answer and not columns.reward_model:
             raise DataError(f"{record.place}, field '{first.answer}'", "is missing or empty")
         if not columns.reward_model:
-            answers = f", answers from '{columns.answer}'" if columns.answer else ", with no answer column"
-            self.note(f"prompts from '{columns.prompt}'{answers}")
+            self.note(describe(columns))
 
     def _find_files(self) -> list[Path]:
         if self.name.startswith("builtin:"):
@@ -81,6 +77,8 @@ class Source:
         if colon and Path(workbook).is_file():
             self._sheet = sheet
             return [Path(workbook)]
+        if saved := hub.saved_folder(self.name):
+            return sorted(saved.rglob("*.arrow"))
         if path.is_dir():
             found = [file for file in path.iterdir() if suffix_of(file) in SUFFIXES and file.name[0] not in ".~"]
             if len({bool(_HELD_OUT.search(file.name)) for file in found}) > 1:
@@ -99,10 +97,13 @@ class Source:
     def _records(self) -> Iterator[Record]:
         if self.name in BUILTIN:
             yield from self._builtin(*BUILTIN[self.name])
+        elif hub.saved_folder(self.name):
+            yield from hub.read_saved(self.name, self.reading.splits, self.note)
         elif not self.files:
             yield from hub.read_hub(self.name, self.reading.splits, self.note)
-        for path in self.files:
-            yield from self._file(path)
+        else:
+            for path in self.files:
+                yield from self._file(path)
 
     def _builtin(self, name: str, split: str) -> Iterator[Record]:
         if name == "tiny":
@@ -115,6 +116,10 @@ class Source:
 
     def _file(self, path: Path) -> Iterator[Record]:
         return read_file(path, self._sheet, self.reading, self.note)
+
+
+def _is_empty(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None or value != value  # NaN is pandas' blank.
 
 
 def _is_unchanged(row: dict[str, Any], fields: dict[str, Any]) -> bool:

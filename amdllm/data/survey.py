@@ -17,6 +17,7 @@ class Survey:
     samples: dict[str, list[Sample]] = field(default_factory=dict)  # By `data_source`.
     plain_sources: set[str] = field(default_factory=set)
     is_verls: bool = False  # verl can read the source as it is.
+    stored_columns: str = ""  # If so, their names and types in the file.
     schema: bytes = b""  # Arrow's, serialised, so that a cached survey loads without pyarrow.
     notes: list[str] = field(default_factory=list)
 
@@ -24,7 +25,7 @@ class Survey:
 def survey(source: Source, chat: Chat | None, most_tokens: int) -> Survey:
     import pyarrow
 
-    from amdllm.data.parquet import as_table, in_batches
+    from amdllm.data.parquet import as_table, in_batches, stored_columns
 
     found, schema = Survey(), pyarrow.schema([])
     for batch in in_batches(source):
@@ -36,6 +37,8 @@ def survey(source: Source, chat: Chat | None, most_tokens: int) -> Survey:
             _count_overlong(found, batch, source.reading.prompt_key, chat, most_tokens)
     found.schema, found.notes = schema.serialize().to_pybytes(), list(source.notes)
     found.plain_sources, found.is_verls = source.plain_sources, source.is_verls
+    if found.is_verls:
+        found.stored_columns = stored_columns(source.files[0])
     return found
 
 

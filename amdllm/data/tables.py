@@ -4,22 +4,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from amdllm.data.columns import answer_names, no_column, prompt_names
-from amdllm.data.records import MOST_CHARACTERS, DataError, Reading, Record, plain_name, too_large
+from amdllm.data.records import DataError, Note, Reading, Record, plain_name
 
 Line = tuple[str, Sequence[Any]]  # Its place, and its cells.
 MOST_TITLE_ROWS = 30
 
 
-def is_blank(cells: Sequence[Any]) -> bool:
-    return not any(cells)
-
-
 def header_fit(cells: Sequence[Any], reading: Reading) -> int:
-    """0 for no header, 1 if it names a prompt, 2 if an answer too. A title may happen to be the word 'Problem'."""
-    names = {plain_name(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
+    """0 unless it names a prompt. Then 1 for that alone, as a title may, 2 with other columns, and 3 with an answer."""
+    names = set(_plain_names(cells))
     if names.isdisjoint(map(plain_name, prompt_names(reading))):
         return 0
-    return 1 if names.isdisjoint(map(plain_name, [*answer_names(reading), "reward_model"])) else 2
+    if names.isdisjoint(map(plain_name, [*answer_names(reading), "reward_model"])):
+        return min(len(names), 2)
+    return 3
 
 
 def find_header(first_lines: Sequence[Line], reading: Reading) -> tuple[int, int]:
@@ -35,22 +33,34 @@ def no_header(first_lines: Sequence[Line], reading: Reading, source: str) -> Dat
     return no_column("prompt", [str(cell) for cell in cells if cell], reading.prompt_column, place)
 
 
-def under_header(header: Line, lines: Iterable[Line], is_separated: bool) -> Iterator[Record]:
-    """In separated text, a value with no column is the sign of an unquoted separator, as in 1,000."""
-    header_place, header_cells = header
-    names = [cell if isinstance(cell, str) else "" for cell in header_cells]
-    named = [(index, name) for index, name in enumerate(names) if name]
-    if len({name for _, name in named}) < len(named):
-        twice = next(name for _, name in named if names.count(name) > 1)
+def under_header(top: Sequence[Line], lines: Iterable[Line], note: Note, is_separated: bool) -> Iterator[Record]:
+    """`top` ends with the header. In separated text, a value with no column is the sign of an unquoted 1,000."""
+    *titles, (header_place, header) = top
+    if titles:
+        note(f"the header is {header_place.rpartition(', ')[2]}, and what is above it is left out")
+    named = [(index, name) for index, name in enumerate(header) if name and isinstance(name, str)]
+    if twice := next((name for _, name in named if header.count(name) > 1), None):
         raise DataError(header_place, f"has two columns named '{twice}'", "rename one of them")
-    width = named[-1][0] + 1
+    width, names = named[-1][0] + 1, _plain_names(header)
+    header_size = sum(len(name) for _, name in named)
     for place, cells in lines:
-        if cells == header_cells:  # Files that were joined keep their headers.
-            continue
         if is_separated and any(cells[width:]):
             fix = "put quotes around each value that holds the separator, or give the further column a name"
             raise DataError(place, f"has more values than the header's {width} columns", fix)
+        size = sum(map(len, map(str, cells)))
+        if size <= 2 * header_size and _is_header_again(place, cells, names):
+            continue
         fields = {name: cells[index] if index < len(cells) else "" for index, name in named}
-        if (size := sum(len(cell) for cell in cells if isinstance(cell, str))) > MOST_CHARACTERS:
-            raise too_large(place)
         yield Record(place, fields, size)
+
+
+def _is_header_again(place: str, cells: Sequence[Any], names: list[str]) -> bool:
+    """Files that were joined keep their headers."""
+    again = _plain_names(cells)
+    if again != names and sorted(again) == sorted(names):
+        raise DataError(place, "is a second header, with the columns in another order", "keep the two tables apart")
+    return again == names
+
+
+def _plain_names(cells: Sequence[Any]) -> list[str]:
+    return [plain_name(cell) for cell in cells if cell and isinstance(cell, str)]

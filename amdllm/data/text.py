@@ -3,15 +3,17 @@
 import gzip
 import io
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from amdllm.data.records import MOST_CHARACTERS, DataError, too_large
+from amdllm.data.records import MOST_CHARACTERS, DataError, Note, too_large
 
-Note = Callable[[str], None]
-SAMPLE_BYTES = 2**16
+BLOCK_CHARACTERS = SAMPLE_BYTES = 2**16
+# Typography and the signs of arithmetic, of which the detector takes a few in a line for another encoding's letters.
+_SIGNS = re.compile(rb"[\x80\x85\x91-\x97\xa0\xa2\xa7\xab\xb0\xb2\xb7\xbb\xbc\xbd\xd7\xf7]|[\xa3\xb1\xb3\xbe](?![a-z])")
 
 
 def open_bytes(path: Path) -> IO[bytes] | Any:
@@ -20,48 +22,68 @@ def open_bytes(path: Path) -> IO[bytes] | Any:
     return gzip.open(path) if is_gzip else path.open("rb")
 
 
-def open_text(path: Path, encoding: str) -> IO[str]:
+def open_text(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
     """Every kind of line end becomes a newline, in a quoted cell too."""
-    return io.TextIOWrapper(open_bytes(path), encoding=encoding)
+    return io.TextIOWrapper(open_bytes(path), encoding, errors)
 
 
-def lines_of(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, MOST_CHARACTERS + 1), ""), start=1):
-        if len(line) > MOST_CHARACTERS:
+def blocks_of(file: IO[str], path: Path) -> Iterator[str]:
+    """Whole lines, many at a time."""
+    lines_before = 0
+    while block := file.read(BLOCK_CHARACTERS):
+        block += file.readline(MOST_CHARACTERS)
+        if "\0" in block:
+            raise _not_text(path)
+        if len(block) > MOST_CHARACTERS and not block.endswith("\n"):
+            number = lines_before + block.count("\n") + 1
             raise too_large(f"{path}, line {number}")
-        if "\0" in line:
-            raise DataError(f"{path}, line {number}", "is not text", "save the file as CSV, JSON, Parquet or xlsx")
-        yield line.lstrip("\ufeff")  # Files that were joined keep their byte-order marks.
+        lines_before += block.count("\n")
+        yield block.lstrip("\ufeff").replace("\n\ufeff", "\n")  # Files that were joined keep their byte-order marks.
 
 
-def find_encoding(path: Path, note: Note) -> str:
-    """UTF-8, UTF-16 or UTF-32 by the first bytes. Failing UTF-8, Windows-1252 if the text reads as such."""
+def find_encoding(path: Path, otherwise: str | None, note: Note) -> str:
+    """UTF-8, UTF-16 or UTF-32 if the file is one of them. Else the encoding given, or Windows-1252 if it reads so."""
     with open_bytes(path) as file:
         encoding = json.detect_encoding(file.read(4))
-    if not encoding.startswith("utf-8"):
+    if not encoding.startswith("utf-8") or _is_utf8(path):
         return encoding
-    first_bad_line, sample, has_utf8 = None, b"", encoding == "utf-8-sig"
-    with io.TextIOWrapper(open_bytes(path), encoding="utf-8", errors="surrogateescape") as file:
+    if not otherwise:
+        _check_windows_1252(path, has_utf8=encoding == "utf-8-sig")
+    note(f"not UTF-8, so read as {otherwise or 'Windows-1252'}")
+    return otherwise or "cp1252"
+
+
+def _is_utf8(path: Path) -> bool:
+    try:
+        with io.TextIOWrapper(open_bytes(path), "utf-8", newline="\n") as file:
+            while file.read(BLOCK_CHARACTERS):
+                pass
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _check_windows_1252(path: Path, has_utf8: bool) -> None:
+    from charset_normalizer import from_bytes
+
+    first_bad_line, sample = None, b""
+    with open_text(path, "utf-8", errors="surrogateescape") as file:
         for number, line in enumerate(iter(partial(file.readline, MOST_CHARACTERS), ""), start=1):
-            if line.isascii():
-                continue
             try:
-                line.encode()
-                has_utf8 = True
+                has_utf8 |= not line.encode().isascii()
             except UnicodeEncodeError:
                 first_bad_line = first_bad_line or number
                 sample += line.encode(errors="surrogateescape")
                 if len(sample) > SAMPLE_BYTES:
                     break
-    if first_bad_line is None:
-        return encoding
     place = f"{path}, line {first_bad_line}"
+    if b"\0" in sample:
+        raise _not_text(path)
     if has_utf8:
         raise DataError(place, "is not UTF-8, though other lines are", "type that line again, or save all as UTF-8")
-
-    from charset_normalizer import from_bytes
-
-    if not from_bytes(sample, cp_isolation=["cp1252"], preemptive_behaviour=False):
+    if not from_bytes(_SIGNS.sub(b" ", sample), cp_isolation=["cp1252"], preemptive_behaviour=False):
         raise DataError(place, "is not UTF-8, and does not read as Windows-1252", "NAME", option="encoding")
-    note("not UTF-8, so read as Windows-1252")
-    return "cp1252"
+
+
+def _not_text(path: Path) -> DataError:
+    return DataError(str(path), "is neither text, Parquet nor xlsx", "save it as CSV, JSON Lines, Parquet or xlsx")

@@ -59,15 +59,13 @@ class Chat:
 
     @cached_property
     def _compiled(self) -> Any:
+        from jinja2.ext import loopcontrols
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda value, ensure_ascii=False, **how: json.dumps(
-            value, ensure_ascii=ensure_ascii, **how
-        )
-        jinja.globals |= {"raise_exception": _raise, "strftime_now": datetime.now().strftime, "tools": None}
+        jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        jinja.filters["tojson"] = _to_json
+        jinja.globals |= {"raise_exception": _raise, "strftime_now": datetime.now().strftime}
+        jinja.globals |= {"tools": None, "documents": None}
         # transformers' tag marks the assistant's part and leaves the text as it is.
         plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), str(self.template))
         return jinja.from_string(plain)
@@ -75,23 +73,31 @@ class Chat:
 
 def read_chat(files: Mapping[str, Path], template: str | None, variables: Mapping[str, Any]) -> Chat:
     """`files` holds those of FILES that the model has."""
+    settings: dict[str, Any] = {}
+    for name in ("chat_template.json", "special_tokens_map.json", "tokenizer_config.json"):
+        stored = dict(json.loads(files[name].read_bytes())) if name in files else {}
+        settings |= {key: value for key, value in stored.items() if value is not None}
+    if "chat_template.jinja" in files:
+        settings["chat_template"] = files["chat_template.jinja"].read_text("utf-8")
+    template = template or _default_template(settings.get("chat_template"))
+    return Chat(template, files["tokenizer.json"], _special_tokens(settings) | dict(variables))
 
-    def settings(name: str) -> dict[str, Any]:
-        return dict(json.loads(files[name].read_bytes())) if name in files else {}
 
-    config = settings("chat_template.json") | settings("special_tokens_map.json") | settings("tokenizer_config.json")
-    stored = (
-        files["chat_template.jinja"].read_text("utf-8")
-        if "chat_template.jinja" in files
-        else config.get("chat_template")
-    )
+def _default_template(stored: Any) -> str | None:
     if isinstance(stored, list):
-        stored = next((entry["template"] for entry in stored if entry["name"] == "default"), None)
-    tokens = {
-        name: value for name, value in config.items() if name.endswith("_token") and isinstance(value, str | dict)
-    }
-    tokens = {name: value["content"] if isinstance(value, dict) else value for name, value in tokens.items()}
-    return Chat(template or stored, files["tokenizer.json"], tokens | dict(variables))
+        return next((entry["template"] for entry in stored if entry["name"] == "default"), None)
+    return stored
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    tokens = {name: value for name, value in settings.items() if name.endswith("_token")}
+    texts = {name: value["content"] if isinstance(value, dict) else value for name, value in tokens.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}  # `add_bos_token` is a flag.
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **how: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **how)
 
 
 def _raise(message: str) -> NoReturn:

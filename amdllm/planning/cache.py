@@ -26,8 +26,12 @@ def remembered(subject: Any, compute: Callable[[], T], is_worth_keeping: Callabl
     return result
 
 
-def stamp(path: Path | None) -> Any:
-    return (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) if path and path.is_file() else None
+def stamp(path: Path | None) -> tuple[str, int, int, int] | None:
+    """With the time of the last change of any kind, as `cp -p`, rsync and tar set the time of modification back."""
+    if not path or not path.is_file():
+        return None
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _folder() -> Path:

@@ -1,7 +1,7 @@
 """What `data.train_files` and `data.val_files` hold, and which of it must be converted for verl."""
 
-import glob
 from dataclasses import dataclass, field
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from amdllm.planning.site import Reach
 from amdllm.problems import error, warning
 
 TRAIN, VALIDATION = "data.train_files", "data.val_files"
-FILTER = "data.filter_overlong_prompts"
+FILTER, FILTER_LENGTH = "data.filter_overlong_prompts", "data.max_prompt_length"
 SPLITS = {TRAIN: ("train",), VALIDATION: ("validation", "test", "val", "dev")}
 
 
@@ -79,7 +79,7 @@ def _named(draft: Draft, key: str) -> list[str]:
 
 
 def _survey_sources(draft: Draft, dataset: Dataset, chat: Chat | None, reach: Reach) -> Dataset:
-    key, names, most_tokens = dataset.key, _named(draft, dataset.key), draft[length_key(draft, "prompt")]
+    key, names, most_tokens = dataset.key, _named(draft, dataset.key), draft[_limit_key(draft)]
     if not names or not (draft.is_given(key) or Path(names[0]).exists()):
         other = "trainer.val_before_train=false trainer.test_freq=-1 trains without; or " if key == VALIDATION else ""
         report = error if reach.must or not names else warning
@@ -88,13 +88,10 @@ def _survey_sources(draft: Draft, dataset: Dataset, chat: Chat | None, reach: Re
     for name in names:
         try:
             if "://" in name and not name.startswith(hub.PREFIX):
-                draft.problems.append(
-                    warning(f"{name} was not checked. verl reads it as it is.", key, fix=f"{key}=FILE")
-                )
+                message = f"{name} was not checked. verl reads it as it is."
+                draft.problems.append(warning(message, key, fix=f"{key}=FILE"))
                 continue
-            source = Source(name, dataset.reading)
-            subject = source.fingerprint(), most_tokens, chat, chat and stamp(chat.tokenizer_file)
-            dataset.surveys[name] = remembered(subject, partial(survey, source, chat, most_tokens))
+            dataset.surveys[name] = _surveyed(Source(name, dataset.reading), chat, most_tokens)
             dataset.names.append(name)
         except UnreachableError as cause:
             if reach.must and not (reach.on_cluster and name.endswith(".parquet")):  # Only the nodes may have it.
@@ -109,53 +106,66 @@ def _survey_sources(draft: Draft, dataset: Dataset, chat: Chat | None, reach: Re
     return dataset
 
 
+def _surveyed(source: Source, chat: Chat | None, most_tokens: int) -> Survey:
+    version = [stamp(path) for path in source.files] or date.today()  # The hub is looked at once a day.
+    subject = source.name, source.reading, version, most_tokens, chat, chat and stamp(chat.tokenizer_file)
+    return remembered(subject, partial(survey, source, chat, most_tokens))
+
+
+def _limit_key(draft: Draft) -> str:
+    """The filter goes by the data's length, and the rollout cuts at its own."""
+    key = length_key(draft, "prompt")
+    return FILTER_LENGTH if draft[FILTER] and draft[FILTER_LENGTH] <= draft[key] else key
+
+
 def _check_overlong(draft: Draft, dataset: Dataset, positions: int | None) -> None:
     surveys = [dataset.surveys[name] for name in dataset.names]
     if not (count := sum(found.overlong for found in surveys)):
         return
-    key, (longest, place) = length_key(draft, "prompt"), max(found.longest for found in surveys)
+    key, (longest, place) = _limit_key(draft), max(found.longest for found in surveys)
     message = (
         f"{count:,} of the {dataset.rows:,} prompts of {dataset.key} have more than {draft[key]:,} tokens, with the "
         f"chat template. The longest has {longest:,} ({place})."
     )
-    needed = longest + draft[length_key(draft, "response")]
-    room = {key: longest} | ({CONTEXT: needed} if needed > (context_limit(draft, positions) or needed) else {})
-    fits = needed <= (positions or needed)
-    filtering = (
-        {FILTER: True, "data.max_prompt_length": draft[key]} if key != "data.max_prompt_length" else {FILTER: True}
-    )
-    if count == dataset.rows and not fits:
+    room = _room_for(draft, longest, positions)
+    filtering = {FILTER: True} if key == FILTER_LENGTH else {FILTER: True, FILTER_LENGTH: draft[key]}
+    mend, is_filtered = room or filtering, draft[FILTER] and key == FILTER_LENGTH
+    if count == dataset.rows and not room:
         draft.problems.append(error(message, dataset.key, key, fix="use a model with a longer context"))
         dataset.is_known = False
-    elif draft[FILTER] and draft["data.max_prompt_length"] <= draft[key] and count < dataset.rows:
+    elif is_filtered and count < dataset.rows:
         dataset.dropped = count
-        draft.advise(
-            f"{message} They are left out, and {dataset.rows:,} remain.", key, mend=room if fits else filtering
-        )
+        draft.advise(f"{message} They are left out, and {dataset.rows:,} remain.", key, mend=mend)
     elif draft["data.truncation"] == "left" and not draft[FILTER]:
-        draft.advise(f"{message} They lose their beginnings.", "data.truncation", mend=room if fits else filtering)
+        draft.advise(f"{message} They lose their beginnings.", "data.truncation", mend=mend)
     else:
-        dataset.dropped = 0 if fits else count
-        outcome = "None would remain." if draft[FILTER] else "verl would cut off their beginnings."
-        draft.reject(f"{message} {outcome}", key, FILTER, mend=room if fits else filtering)
+        dataset.dropped = 0 if room else count
+        outcome = "None would remain." if is_filtered else "verl would cut off their beginnings."
+        draft.reject(f"{message} {outcome}", key, FILTER, mend=mend)
+
+
+def _room_for(draft: Draft, longest: int, positions: int | None) -> dict[str, int]:
+    """The settings under which the longest prompt is kept whole. There are none if the model's context is too short."""
+    needed = longest + draft[length_key(draft, "response")]
+    if positions and needed > positions:
+        return {}
+    limits = [length_key(draft, "prompt"), *([FILTER_LENGTH] if draft[FILTER] else [])]
+    room = {key: longest for key in limits if draft[key] < longest}
+    return room | ({CONTEXT: needed} if needed > (context_limit(draft, positions) or needed) else {})
 
 
 def _stage(draft: Draft, dataset: Dataset, target: Path) -> None:
     """verl joins a key's files, and fails if their columns differ."""
     surveys = list(dataset.surveys.values())
-    schemas = sorted({found.schema for found in surveys})
-    if all(found.is_verls for found in surveys) and len(schemas) <= 1 and all(map(_is_one_file, dataset.names)):
+    if all(found.is_verls for found in surveys) and len({found.stored_columns for found in surveys}) <= 1:
         return
+    schemas = sorted({found.schema for found in surveys})
     if len(schemas) > 1 and (fault := remembered(schemas, partial(_misfit, schemas))):
         message = f"{' and '.join(dataset.surveys)} do not fit one table: {fault}."
         draft.problems.append(error(message, dataset.key, fix="give each field one type in all of the files"))
     dataset.target = target
     unread = [name for name in _named(draft, dataset.key) if name not in dataset.surveys]
     draft.replace(dataset.key, [str(target), *unread], f"The rows of {', '.join(dataset.names)}, as verl reads them.")
-
-
-def _is_one_file(name: str) -> bool:
-    return Path(name).is_file() and not glob.has_magic(name)
 
 
 def _misfit(schemas: list[bytes]) -> str | None:
