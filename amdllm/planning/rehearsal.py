@@ -1,8 +1,9 @@
 """Rehearse a job's scorer on its data, and turn what happens into problems."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from amdllm.data import gsm8k
 from amdllm.data.records import Sample
@@ -10,79 +11,102 @@ from amdllm.planning.cache import remembered, stamp
 from amdllm.planning.datasets import Dataset
 from amdllm.planning.draft import Draft
 from amdllm.planning.site import Reach
-from amdllm.problems import error, warning
-from amdllm.rewards.rehearsal import Attempt, Rehearsal, rehearse
+from amdllm.problems import Problem, error, warning
+from amdllm.rewards.rehearsal import Rehearsal, rehearse
 from amdllm.rewards.scorer import Scorer
 from amdllm.rewards.worker import Task
 
 KEY, CUSTOM, JUDGE = "scoring.scorer", "reward.custom_reward_function", "reward.reward_model"
-PATH = f"{CUSTOM}.path"
+PATH, MANAGER, PROCESSES = f"{CUSTOM}.path", "reward.reward_manager.name", "scoring.processes"
+OUR_MODULES = "pkg://amdllm."
+MEND_FUNCTION = "mend the function; scoring.rehearse=false if it works only during a run"
+MOST_FULLY_SAMPLED = 8
 
 
 def rehearse_scorer(
-    draft: Draft, scorer: Scorer, datasets: list[Dataset], env: Mapping[str, str], reach: Reach, is_guarded: bool
+    draft: Draft, scorer: Scorer, datasets: list[Dataset], env: Mapping[str, str], reach: Reach
 ) -> Rehearsal:
-    key = PATH if "custom" in scorer.weights else KEY
-    file = (
-        Path(scorer.path.removeprefix("file://"))
-        if key == PATH and scorer.path and "pkg://" not in scorer.path
-        else None
-    )
-    if file and not file.is_file():
+    if scorer.file and not scorer.file.is_file():
         report = warning if reach.on_cluster else error  # Its nodes may have what this machine lacks.
-        draft.problems.append(report(f"{file} does not exist here.", key, fix=f"{key}=FILE.py"))
+        draft.problems.append(report(f"{scorer.file} does not exist here.", PATH, fix=f"{PATH}=FILE.py"))
         return Rehearsal()
     if not draft["scoring.rehearse"]:
         return Rehearsal()
-    samples = [] if draft[f"{JUDGE}.enable"] else _samples(datasets)  # A reward model is not up yet.
-    task = Task(scorer, draft["scoring.timeout_s"], {}, off_main_thread=not is_guarded)
-    run = partial(rehearse, task, samples, env)
-    # The user's function may import files that have changed, so a run always rehearses it anew.
-    rehearsal = run() if reach.must and key == PATH else remembered((task, samples, env, stamp(file)), run, _is_clean)
-    _report(draft, key, scorer, rehearsal)
+    samples = [] if draft[f"{JUDGE}.enable"] else _samples(draft, datasets)  # A reward model is not up yet.
+    task = Task(scorer, draft["scoring.timeout_s"], {}, like_verl=not draft[PROCESSES])
+    rehearsal = _new_or_remembered(task, samples, env, reach)
+    if rehearsal.load_failure:
+        fix = MEND_FUNCTION if scorer.path else "install amdllm with its [train] extra"
+        draft.problems.append(error(f"The reward cannot be loaded: {rehearsal.load_failure}.", _key(scorer), fix=fix))
+    for source, part in rehearsal.by_source().items():
+        if part.failures:
+            draft.problems.append(_failure(scorer, source, part, draft["scoring.max_failed_share"]))
+        elif len({result["score"] for result in part.results}) == 1 and list(scorer.weights) != ["format"]:
+            draft.problems.append(_indifference(task, source, part))
     return rehearsal
 
 
-def _samples(datasets: list[Dataset]) -> list[Sample]:
+def _samples(draft: Draft, datasets: list[Dataset]) -> list[Sample]:
     """Of each data_source in each split. With many, one row of each."""
     groups = [group for dataset in datasets for found in dataset.surveys.values() for group in found.samples.values()]
-    return [sample for group in groups for sample in (group if len(groups) <= 8 else group[:1])]
+    samples = [sample for group in groups for sample in (group if len(groups) <= MOST_FULLY_SAMPLED else group[:1])]
+    added = _added_by_verl(draft)
+    return [replace(sample, extra_info=sample.extra_info | added) for sample in samples]
 
 
-def _is_clean(rehearsal: Rehearsal) -> bool:
-    return not rehearsal.load_failure and not rehearsal.failures
+def _added_by_verl(draft: Draft) -> dict[str, Any]:
+    """To `extra_info`, by each reward manager, for an answer of one turn."""
+    steps = dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), 0)
+    of_the_agent: dict[str, Any] = {"turn_scores": [], "tool_rewards": [], **steps}
+    match draft[MANAGER]:
+        case "dapo":
+            return {}
+        case "gdpo":
+            return {"experiment_name": draft["trainer.experiment_name"]}
+        case "rate_limited":
+            return of_the_agent
+        case _:
+            return of_the_agent | {"num_turns": 2, "rollout_reward_scores": {}}
 
 
-def _report(draft: Draft, key: str, scorer: Scorer, rehearsal: Rehearsal) -> None:
-    mend = "mend the function; scoring.rehearse=false if it works only on the nodes" if key == PATH else f"{KEY}=exact"
-    if rehearsal.load_failure:
-        fix = mend if key == PATH else "install amdllm with its [train] extra"
-        draft.problems.append(error(f"The reward cannot be loaded: {rehearsal.load_failure}.", key, fix=fix))
-    by_source: dict[str, list[Attempt]] = {}
-    for attempt in rehearsal.attempts:
-        by_source.setdefault(attempt.sample.data_source, []).append(attempt)
-    for source, attempts in by_source.items():
-        failed = [attempt for attempt in attempts if isinstance(attempt.outcome, str)]
-        scores = {result["score"] for result in rehearsal.results(source)}
-        if failed and "verl has no scorer" in str(failed[0].outcome):
-            message = f"verl has no scorer for the data_source '{source}' ({failed[0].sample.place})."
-            draft.problems.append(error(message, key, fix=f"{KEY}={'gsm8k' if 'gsm8k' in source.lower() else 'math'}"))
-        elif failed:
-            message = (
-                f"The reward failed on {len(failed)} of {len(attempts)} trial answers. For {failed[0].response!r:.80} "
-                f"to {failed[0].sample.place}: {failed[0].outcome}."
-            )
-            is_fatal = len(failed) > draft["scoring.max_failed_share"] * len(attempts)
-            draft.problems.append((error if is_fatal else warning)(message, key, fix=mend))
-        elif len(scores) == 1 and scorer.weights.keys() - {"format"}:
-            truth = attempts[0].sample.ground_truth
-            message = (
-                f"Right and wrong answers to the rows of '{source}' all scored {scores.pop():g}, which would teach "
-                f"nothing. The ground truth of {attempts[0].sample.place} is {truth!r:.80}."
-            )
-            if list(scorer.weights) == ["by_source"] and source == gsm8k.SOURCE:
-                draft.problems.append(error(message, key, fix=f"{KEY}=math"))
-            else:
-                draft.problems.append(
-                    warning(message, key, fix="none, if the scorer wants a format that was not tried")
-                )
+def _new_or_remembered(task: Task, samples: list[Sample], env: Mapping[str, str], reach: Reach) -> Rehearsal:
+    """Only the files beside the user's are watched for changes, so a run always rehearses theirs anew."""
+    run, path, file = partial(rehearse, task, samples, env), task.scorer.path, task.scorer.file
+    is_users = path and not path.startswith(OUR_MODULES)
+    if is_users and (reach.must or not file):
+        return run()
+    stamps = [stamp(beside) for beside in sorted(file.parent.glob("*.py"))] if file else []
+    return remembered((task, samples, env, stamps), run, lambda found: not (found.load_failure or found.failures))
+
+
+def _failure(scorer: Scorer, source: str, rehearsal: Rehearsal, most_share: float) -> Problem:
+    first, tried = rehearsal.failures[0], len(rehearsal.attempts)
+    if "verl has no scorer" in str(first.outcome):
+        message = f"verl has no scorer for the data_source '{source}' ({first.sample.place})."
+        return error(message, KEY, fix=f"{KEY}={'gsm8k' if 'gsm8k' in source.lower() else 'math'}")
+    message = (
+        f"The reward failed on {len(rehearsal.failures)} of {tried} trial answers. "
+        f"For {first.response!r:.80} to {first.sample.place}: {first.outcome}."
+    )
+    usual = [attempt for attempt in rehearsal.failures if attempt.response]  # A model seldom says nothing.
+    report = error if len(usual) > most_share * tried else warning
+    if scorer.path:
+        return report(message, PATH, fix=MEND_FUNCTION)
+    return report(message, KEY, fix=f"{KEY}={'exact' if 'math' in scorer.weights else 'math'}")
+
+
+def _indifference(task: Task, source: str, rehearsal: Rehearsal) -> Problem:
+    sample, key = rehearsal.attempts[0].sample, _key(task.scorer)
+    message = (
+        f"Right and wrong answers to the rows of '{source}' all scored {rehearsal.results[0]['score']:g}, which would "
+        f"teach nothing. The ground truth of {sample.place} is {sample.ground_truth!r:.80}."
+    )
+    if list(task.scorer.weights) == ["by_source"] and source == gsm8k.SOURCE:
+        return error(message, key, fix=f"{KEY}=math")
+    if task.like_verl:
+        return warning(message, key, PROCESSES, fix=f"leave out {PROCESSES}=0 if the function sets an alarm signal")
+    return warning(message, key, fix="none, if the scorer wants a format that was not tried")
+
+
+def _key(scorer: Scorer) -> str:
+    return PATH if scorer.path else KEY

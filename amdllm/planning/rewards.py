@@ -8,16 +8,20 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from amdllm.config.schema import Scoring
 from amdllm.config.shipped import read_conf
 from amdllm.config.trees import Unset
 from amdllm.data import gsm8k
+from amdllm.data.rows import PLAIN_SOURCE
 from amdllm.planning.datasets import Dataset
 from amdllm.planning.draft import Draft
-from amdllm.planning.rehearsal import CUSTOM, JUDGE, KEY, PATH, rehearse_scorer
+from amdllm.planning.rehearsal import CUSTOM, JUDGE, KEY, MANAGER, OUR_MODULES, PATH, PROCESSES, rehearse_scorer
 from amdllm.planning.site import Reach
 from amdllm.problems import error, nearest
 from amdllm.rewards.guard import Guard
-from amdllm.rewards.scorer import NAMES, NEED_ANSWERS, Scorer
+from amdllm.rewards.scorer import NAMES, NEED_ANSWERS, Result, Scorer
+
+SANDBOX, FILTER = "reward.sandbox_fusion.url", "algorithm.filter_groups"
 
 
 @dataclass(frozen=True)
@@ -30,25 +34,21 @@ def choose_scorer(draft: Draft) -> Scorer | None:
     """None where verl scores in a way of its own."""
     weights = _given_weights(draft) or {"custom" if draft[PATH] else "by_source": 1.0}
     if "custom" in weights and not draft[PATH]:
-        draft.problems.append(
-            error("`custom` is the user's own function, and none is named.", KEY, fix=f"{PATH}=FILE.py")
-        )
+        message = "`custom` is the user's own function, and none is named."
+        draft.problems.append(error(message, KEY, fix=f"{PATH}=FILE.py"))
         return None
-    if "custom" not in weights and draft[PATH] and not draft[PATH].startswith("pkg://amdllm."):
-        draft.reject(f"{KEY} leaves out `custom`, so this function would not be called.", PATH, KEY, mend={PATH: None})
-    if draft[KEY] and draft[f"{JUDGE}.enable"] and "custom" not in weights:
-        message = "With a scorer named, verl would load the reward model and never ask it."
-        draft.reject(message, KEY, f"{JUDGE}.enable", mend={f"{JUDGE}.enable": False})
+    _refuse_unused(draft, weights)
     usable = [_is_usable_pattern(draft, name) for name in ("pattern", "format") if name in weights]
-    if not all(usable):
+    by_verl = _own_manager(draft) or (not draft[PATH] and (draft[f"{JUDGE}.enable"] or draft[SANDBOX]))
+    if not all(usable) or (by_verl and not draft[KEY]):
         return None
-    by_verl = draft[f"{JUDGE}.enable"] or draft["reward.sandbox_fusion.url"]
-    if not draft[KEY] and (_own_manager(draft) or (by_verl and not draft[PATH])):
-        return None
-    kwargs: Any = OmegaConf.to_container(draft[f"{CUSTOM}.reward_kwargs"] or OmegaConf.create(), resolve=True)
-    return Scorer(
-        weights, draft["scoring.pattern"], draft["scoring.format"], draft[PATH], draft[f"{CUSTOM}.name"], kwargs
-    )
+    if not draft[PROCESSES] and weights != {"custom": 1.0}:
+        message = "verl's own threads can run only the user's function, unweighted."
+        draft.reject(message, PROCESSES, KEY, mend={PROCESSES: Scoring.processes})
+    scorer = Scorer(weights, draft["scoring.pattern"], draft["scoring.format"])
+    if "custom" not in weights:
+        return scorer
+    return replace(scorer, path=draft[PATH], name=draft[f"{CUSTOM}.name"], kwargs=_reward_kwargs(draft))
 
 
 def needs_answers(scorer: Scorer | None) -> bool:
@@ -63,71 +63,118 @@ def plan_reward(
         return Reward(f"the reward model {judge}" if judge else f"by verl, through {manager or 'its sandbox'}")
     surveys = [found for dataset in datasets for found in dataset.surveys.values()]
     scorer = replace(scorer, plain_sources=sorted({name for found in surveys for name in found.plain_sources}))
-    is_guarded = draft["scoring.processes"] > 0 or list(scorer.weights) != ["custom"]
-    rehearsal = rehearse_scorer(draft, scorer, datasets, env, reach, is_guarded)
+    rehearsal = rehearse_scorer(draft, scorer, datasets, env, reach)
+    _check_filter(draft, rehearsal.results)
     description = _describe(scorer, sorted({name for found in surveys for name in found.samples}))
-    if not is_guarded:
+    if not draft[PROCESSES]:
         return Reward(f"{description}, in verl's own threads")
-    results = rehearsal.results()
-    if (lowest := min((result["score"] for result in results), default=0.0)) < 0:
-        draft.derive("scoring.failed_score", lowest, "The lowest score of the rehearsal, so that failing does not pay.")
-    blanks = {key: "" if isinstance(value, str) else 0.0 for result in results for key, value in result.items()}
-    failed = (blanks or {"acc": 0.0}) | {"score": draft["scoring.failed_score"] or 0.0}
-    is_colocated = draft[f"{JUDGE}.enable"] and not draft[f"{JUDGE}.enable_resource_pool"]
-    processes = max(draft["scoring.processes"], 1)
-    return Reward(
-        description, Guard(scorer, draft["scoring.timeout_s"], processes, rehearsal.is_async, failed, is_colocated)
+    guard = Guard(
+        scorer,
+        draft["scoring.timeout_s"],
+        draft[PROCESSES],
+        _failed_result(draft, rehearsal.results),
+        is_async=rehearsal.is_async and draft[MANAGER] != "remote",  # That one takes no coroutine function.
+        raises=draft[f"{JUDGE}.enable"] and not draft[f"{JUDGE}.enable_resource_pool"],
     )
+    return Reward(description, guard)
+
+
+def _refuse_unused(draft: Draft, weights: Mapping[str, float]) -> None:
+    """Each of these settings shows that the user expects another reward than the run would have."""
+    if "custom" not in weights and draft[PATH] and not draft[PATH].startswith(OUR_MODULES):
+        draft.reject(f"{KEY} leaves out `custom`, so this function would not be called.", PATH, KEY, mend={PATH: None})
+    if not draft[PATH] and not draft[KEY] and (name := draft[f"{CUSTOM}.name"]) != Scorer.name:
+        message = f"No file is named for the function {name}, so it would not be called."
+        draft.problems.append(error(message, f"{CUSTOM}.name", fix=f"{PATH}=FILE.py"))
+    if draft[KEY] and "custom" not in weights:
+        for key, service, off in ((f"{JUDGE}.enable", "reward model", False), (SANDBOX, "sandbox", None)):
+            if draft[key]:
+                draft.reject(f"With a scorer named, verl would never ask the {service}.", KEY, key, mend={key: off})
+    for name in ("pattern", "format"):
+        if name not in weights and draft[key := f"scoring.{name}"] != getattr(Scoring, name):
+            fix = f"name `{name}` in {KEY}, or leave out {key}"
+            draft.problems.append(error(f"The scorer `{name}` is not in use, so nothing reads this.", key, fix=fix))
+
+
+def _reward_kwargs(draft: Draft) -> dict[str, Any]:
+    """As verl passes them, so that a nested one answers to `weights.format`, but apart from the rest of the config."""
+    given = draft[f"{CUSTOM}.reward_kwargs"]
+    detached: Any = OmegaConf.create(OmegaConf.to_container(given, resolve=True) if given else {})
+    return dict(detached)
+
+
+def _check_filter(draft: Draft, results: list[Result]) -> None:
+    metric = draft[key := f"{FILTER}.metric"]
+    if draft[f"{FILTER}.enable"] and any(metric not in result for result in results):
+        message = f"Groups are filtered by '{metric}', which the reward does not return for every answer."
+        draft.reject(message, key, mend={key: "score"})
+
+
+def _failed_result(draft: Draft, results: list[Result]) -> Result:
+    """With every key that verl may filter or train by, each at its worst, so that failing does not pay."""
+    failed: Result = {draft[f"{FILTER}.metric"]: 0.0} if draft[f"{FILTER}.enable"] else {}
+    for result in results:
+        for key, value in result.items():
+            if isinstance(value, int | float):
+                failed[key] = min(failed.get(key, 0.0), value)
+    if (lowest := failed.get("score", 0.0)) < 0:
+        draft.derive("scoring.failed_score", lowest, "The lowest score of the rehearsal, so that failing does not pay.")
+    return failed | {"score": draft["scoring.failed_score"] or 0.0}
 
 
 def _own_manager(draft: Draft) -> str | None:
     """A reward manager of the user's may call the function in any way, or not at all."""
-    name = draft[key := "reward.reward_manager.name"]
-    is_verls = (
-        draft["reward.reward_manager.source"] == "register" and name in read_conf("values.yaml")["registries"][key]
-    )
-    return None if is_verls else name
+    is_registered = draft["reward.reward_manager.source"] == "register"
+    is_verls = is_registered and draft[MANAGER] in read_conf("values.yaml")["registries"][MANAGER]
+    return None if is_verls else draft[MANAGER]
 
 
 def _given_weights(draft: Draft) -> dict[str, float]:
+    """The key holds a name, a list of names, or names with their weights."""
     given = draft[KEY] or {}
-    names = [given] if isinstance(given, str | int | float) else list(given)
+    is_sum, is_list = OmegaConf.is_dict(given), OmegaConf.is_list(given)
     weights = {}
-    for name in names:
-        weight = given[name] if OmegaConf.is_dict(given) else 1.0
+    for name in list(given) if is_sum or is_list or not given else [given]:
+        weight = given[name] if is_sum else 1.0
         meant = name if name in NAMES else nearest(str(name).lower(), NAMES) or "math"
         is_number = type(weight) in (int, float) and math.isfinite(weight)
         weights[meant] = float(weight) if is_number else 1.0
-        if meant != name or not is_number:
-            fault = (
-                f"There is no scorer '{name}', only {', '.join(NAMES)}." if is_number else f"'{weight}' is no weight."
-            )
-            in_sum = {f"{KEY}.{name}": Unset} | {f"{KEY}.{meant}": weights[meant]}
-            in_list = [meant if other == name else other for other in draft[KEY]] if OmegaConf.is_list(given) else meant
-            draft.reject(fault, KEY, mend=in_sum if OmegaConf.is_dict(given) else {KEY: in_list})
+        if meant == name and is_number:
+            continue
+        if is_sum:
+            mend: dict[str, Any] = {f"{KEY}.{name}": Unset} | {f"{KEY}.{meant}": weights[meant]}
+        else:
+            mend = {KEY: [meant if other == name else other for other in draft[KEY]] if is_list else meant}
+        unknown = f"There is no scorer '{name}', only {', '.join(NAMES)}."
+        draft.reject(unknown if is_number else f"'{weight}' is no weight.", KEY, mend=mend)
     return weights
 
 
 def _is_usable_pattern(draft: Draft, name: str) -> bool:
+    pattern = draft[key := f"scoring.{name}"]
     try:
-        re.compile(draft[key := f"scoring.{name}"])
-    except (re.error, TypeError) as cause:
-        fault = f"is no regular expression: {cause}" if draft[key] else "is not given"
-        draft.problems.append(error(f"The {name} {fault}.", key, fix=f"'{key}=REGEX'"))
-        return False
-    return True
+        if pattern and re.compile(pattern):
+            return True
+        fault = "is not given"
+    except re.error as cause:
+        fault = f"is no regular expression: {cause}"
+    draft.problems.append(error(f"The {name} {fault}.", key, fix=f"\"{key}='REGEX'\""))
+    return False
 
 
 def _describe(scorer: Scorer, sources: list[str]) -> str:
-    def part(name: str) -> str:
-        if name != "by_source":
-            return f"{scorer.name} of {scorer.path}" if name == "custom" else name
-        plain = [source for source in scorer.plain_sources if source != gsm8k.SOURCE]
-        others = [source for source in sources if source not in plain]
-        by_verl = f"verl's scorer for {', '.join(others[:5]) or 'each data_source'}"
-        maths = "math (the maths-answer scorer, as the rows are plain and no reward is named)"
-        return "; ".join([maths] * bool(plain) + [by_verl] * bool(others or not plain))
+    described = {"custom": f"{scorer.name} of {scorer.path}", "by_source": _describe_by_source(scorer, sources)}
+    factors = {name: "" if weight == 1 else f"{weight:g} x " for name, weight in scorer.weights.items()}
+    return " + ".join(factor + described.get(name, name) for name, factor in factors.items())
 
-    return " + ".join(
-        part(name) if weight == 1 else f"{weight:g} x {part(name)}" for name, weight in scorer.weights.items()
-    )
+
+def _describe_by_source(scorer: Scorer, sources: list[str]) -> str:
+    plain = [source for source in scorer.plain_sources if source != gsm8k.SOURCE]
+    others = [source for source in sources if source not in plain]
+    parts = []
+    if plain:
+        unless = "" if plain == [PLAIN_SOURCE] else ", unless verl has one for their data_source"
+        parts.append(f"math (the maths-answer scorer, as the rows are plain and no reward is named{unless})")
+    if others or not plain:
+        parts.append(f"verl's scorer for {', '.join(others[:5]) or 'each data_source'}")
+    return "; ".join(parts)

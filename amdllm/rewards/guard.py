@@ -5,11 +5,12 @@ import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from amdllm.rewards.pool import ScorerPool, ScoringError
+from amdllm.rewards.pool import ScorerPool
+from amdllm.rewards.process import ScoringError
 from amdllm.rewards.scorer import Result, Scorer
 from amdllm.rewards.worker import Task
 
@@ -26,8 +27,8 @@ class Guard:
     scorer: Scorer
     timeout_s: float
     processes: int
+    failed: Result  # What a failure scores and logs.
     is_async: bool = False
-    failed: Result = field(default_factory=lambda: {"score": 0.0, "acc": 0.0})  # What a failure scores and logs.
     raises: bool = False  # Where the trainer could not count failures.
 
     def for_verl(self) -> dict[str, Any]:

@@ -1,36 +1,17 @@
 """Score in processes that can be killed, so that no answer can hang or crash a run."""
 
-import itertools
-import os
-import signal
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Mapping
-from concurrent.futures import Future
-from contextlib import suppress
-from multiprocessing import Pipe
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
+from amdllm.rewards.process import LoadError, ProcessEndedError, ScoringError, ScoringProcess
 from amdllm.rewards.scorer import Result
-from amdllm.rewards.worker import Task, overdue
+from amdllm.rewards.worker import Task
 
-LOAD_TIMEOUT_S = 300
 GROW_AFTER_S = 1.0  # A call that has waited this long for a free process starts another.
-ASYNC_GRACE_S = 2.0  # A coroutine is cancelled at the deadline. Its process is killed only if that fails.
-
-
-class ScoringError(Exception):
-    pass
-
-
-class LoadError(ScoringError):
-    pass
-
-
-class _ProcessEndedError(ScoringError):
-    pass
+RELOAD_AFTER_S = 60.0  # Or each answer of a batch would wait for a failing load of its own.
 
 
 class ScorerPool:
@@ -38,9 +19,11 @@ class ScorerPool:
 
     def __init__(self, task: Task, most_processes: int, env: Mapping[str, str] | None = None, quiet: bool = False):
         self._task, self._most, self._env, self._quiet = task, most_processes, env or {}, quiet
-        self._processes: list[_Process] = []
+        self._processes: list[ScoringProcess] = []
+        self._busy: set[ScoringProcess] = set()
         self._changed = threading.Condition()
         self._is_starting = False
+        self._load_failure, self._no_start_before = "", 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -51,117 +34,59 @@ class ScorerPool:
 
     def load(self) -> bool:
         """Start a process. True if it holds a coroutine function."""
-        process = self._take()
-        self._give_back(process)
-        return process.is_async
+        with self._borrowed() as process:
+            return process.is_async
 
-    def score(self, call: Mapping[str, Any], may_retry: bool = True) -> Result:
-        process = self._take()
-        try:
+    def score(self, call: Mapping[str, Any]) -> Result:
+        with self._borrowed() as process:
+            try:
+                return process.score(call)
+            except ProcessEndedError:
+                if not process.is_async:  # There, another call may have been the cause.
+                    raise
+        with self._borrowed() as process:
             return process.score(call)
-        except _ProcessEndedError:
-            if not (process.is_async and may_retry):  # There, another call may have been the cause.
-                raise
-        finally:
-            self._give_back(process)
-        return self.score(call, may_retry=False)
 
-    def _take(self) -> "_Process":
-        began = time.monotonic()
+    @contextmanager
+    def _borrowed(self) -> Iterator[ScoringProcess]:
+        while not (process := self._take_or_begin_start()):
+            self._start()
+        try:
+            yield process
+        finally:
+            with self._changed:
+                self._busy.discard(process)
+                self._changed.notify()
+
+    def _take_or_begin_start(self) -> ScoringProcess | None:
+        grow_at = time.monotonic() + GROW_AFTER_S
         with self._changed:
             while True:
                 self._processes = [process for process in self._processes if process.is_alive]
                 for process in self._processes:
-                    if process.is_async or not process.is_busy:
-                        process.is_busy = True
+                    if process.is_async or process not in self._busy:
+                        self._busy.add(process)
                         return process
-                is_short = time.monotonic() - began >= GROW_AFTER_S and len(self._processes) < self._most
-                if not self._is_starting and (is_short or not self._processes):
+                now = time.monotonic()
+                may_start = now >= self._no_start_before
+                if not (self._processes or may_start):
+                    raise LoadError(self._load_failure)
+                is_short = not self._processes or (now >= grow_at and len(self._processes) < self._most)
+                if is_short and may_start and not self._is_starting:
                     self._is_starting = True
-                    break
+                    return None
                 self._changed.wait(GROW_AFTER_S)
-        started = []
+
+    def _start(self) -> None:
+        """A failure costs no answer while other processes live: the scorer may need what only one can have."""
         try:
-            started.append(_Process(self._task, self._env, self._quiet))
-            return started[0]
+            process = ScoringProcess(self._task, self._env, self._quiet)
+            process.load()
+            with self._changed:
+                self._processes.append(process)
+        except (ScoringError, OSError) as cause:
+            self._load_failure, self._no_start_before = str(cause), time.monotonic() + RELOAD_AFTER_S
         finally:
             with self._changed:
                 self._is_starting = False
-                self._processes += started
                 self._changed.notify_all()
-
-    def _give_back(self, process: "_Process") -> None:
-        with self._changed:
-            process.is_busy = False
-            self._changed.notify()
-
-
-class _Process:
-    def __init__(self, task: Task, env: Mapping[str, str], quiet: bool) -> None:
-        self.is_alive = self.is_busy = True
-        self._timeout_s = task.timeout_s
-        self._numbers, self._sending = itertools.count(1), threading.Lock()
-        self._replies: dict[int, Future] = {0: Future()}
-        loaded = self._replies[0]
-        self._child: subprocess.Popen | None = None
-        threading.Thread(target=self._run, args=(task, env, quiet), daemon=True).start()
-        try:
-            reply = loaded.result(LOAD_TIMEOUT_S)
-        except (TimeoutError, ScoringError) as cause:
-            reply = str(cause) or overdue(LOAD_TIMEOUT_S)
-        except BaseException:
-            self.kill()
-            raise
-        if isinstance(reply, str):
-            self.kill()
-            raise LoadError(reply)
-        self.is_async: bool = reply
-
-    def score(self, call: Mapping[str, Any]) -> Result:
-        number, future = next(self._numbers), Future[Result | str]()
-        self._replies[number] = future
-        deadline_s = self._timeout_s + ASYNC_GRACE_S * self.is_async
-        try:
-            with self._sending:
-                self._connection.send((number, dict(call)))
-            reply = future.result(deadline_s)
-        except TimeoutError:
-            self.kill()
-            raise ScoringError(overdue(self._timeout_s)) from None
-        except OSError:
-            raise _ProcessEndedError("its process had ended") from None
-        if isinstance(reply, str):
-            raise ScoringError(reply)
-        return reply
-
-    def kill(self) -> None:
-        """With whatever the scorer has started, such as the code under test."""
-        self.is_alive = False
-        if self._child and self._child.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._child.pid, signal.SIGKILL)
-
-    def _run(self, task: Task, env: Mapping[str, str], quiet: bool) -> None:
-        """The kernel kills the child when the thread that started it ends, so this one lasts as long as the child."""
-        self._connection, theirs = Pipe()
-        command = [sys.executable, "-c", "from amdllm.rewards.worker import main; main()", str(theirs.fileno())]
-        output = subprocess.DEVNULL if quiet else None
-        try:
-            with theirs:
-                self._child = subprocess.Popen(
-                    command, env={**os.environ, **env, "PYTHONPATH": os.pathsep.join(sys.path)},
-                    stdin=subprocess.DEVNULL, stdout=output, stderr=output, pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                )  # fmt: skip
-            self._connection.send(task)
-            reply = 0, self._connection.recv()
-            while True:
-                self._replies.pop(reply[0]).set_result(reply[1])
-                reply = self._connection.recv()
-        except (EOFError, OSError) as cause:
-            self.kill()
-            ending = f"its process ended with status {self._child.wait()}" if self._child else str(cause)
-            with self._sending:
-                self._connection.close()
-            while self._replies:
-                self._replies.popitem()[1].set_exception(_ProcessEndedError(ending))

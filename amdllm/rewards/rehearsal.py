@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from amdllm.data.records import Sample
-from amdllm.rewards.pool import LoadError, ScorerPool, ScoringError
+from amdllm.rewards.pool import ScorerPool
+from amdllm.rewards.process import LoadError, ScoringError
 from amdllm.rewards.scorer import Result
 from amdllm.rewards.text import accepted
 from amdllm.rewards.worker import Task, overdue
@@ -34,9 +35,15 @@ class Rehearsal:
     def failures(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts if isinstance(attempt.outcome, str)]
 
-    def results(self, data_source: str | None = None) -> list[Result]:
-        mine = (attempt for attempt in self.attempts if data_source in (None, attempt.sample.data_source))
-        return [attempt.outcome for attempt in mine if not isinstance(attempt.outcome, str)]
+    @property
+    def results(self) -> list[Result]:
+        return [attempt.outcome for attempt in self.attempts if not isinstance(attempt.outcome, str)]
+
+    def by_source(self) -> dict[str, "Rehearsal"]:
+        parts: dict[str, Rehearsal] = {}
+        for attempt in self.attempts:
+            parts.setdefault(attempt.sample.data_source, Rehearsal()).attempts.append(attempt)
+        return parts
 
 
 def rehearse(task: Task, samples: Sequence[Sample], env: Mapping[str, str]) -> Rehearsal:
@@ -52,9 +59,8 @@ def _attempts(pool: ScorerPool, samples: Sequence[Sample], timeout_s: float) -> 
         truth = next(iter(accepted(sample.ground_truth)), "")
         for response in (*(form.format(truth) for form in RIGHT), *WRONG):
             call = {"data_source": sample.data_source, "solution_str": response, "ground_truth": sample.ground_truth}
-            call["extra_info"] = sample.extra_info | {"num_turns": 2, "rollout_reward_scores": {}}  # As verl adds.
             try:
-                yield Attempt(sample, response, pool.score(call))
+                yield Attempt(sample, response, pool.score(call | {"extra_info": sample.extra_info}))
             except ScoringError as cause:
                 yield Attempt(sample, response, str(cause))
                 if str(cause) == overdue(timeout_s):  # Each further one would cost a whole deadline.

@@ -1,17 +1,15 @@
 """What scores an answer, as data that can travel to another process and be loaded there."""
 
-import importlib
-import importlib.util
 import inspect
 import math
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from amdllm.rewards import gsm8k, text
+from amdllm.rewards import custom, gsm8k, text
 from amdllm.rewards.internals import verls_scorer
 
 Function = Callable[..., Any]
@@ -29,6 +27,10 @@ class Scorer:
     name: str = "compute_score"
     kwargs: dict[str, Any] = field(default_factory=dict)
     plain_sources: list[str] = field(default_factory=list)  # Those that `by_source` may give to the maths scorer.
+
+    @property
+    def file(self) -> Path | None:
+        return custom.file_of(self.path) if self.path else None
 
     def load(self) -> Function:
         """A function in verl's signature that returns a `Result`. It is a coroutine function if the user's is."""
@@ -56,7 +58,7 @@ class Scorer:
             case "format":
                 return partial(text.in_format, re.compile(str(self.format), re.DOTALL))
             case "custom":
-                return partial(getattr(_users_module(str(self.path)), self.name), **self.kwargs)
+                return partial(custom.load_function(str(self.path), self.name, self.kwargs), **self.kwargs)
             case _:
                 return partial(_by_source, verls_scorer(), set(self.plain_sources))
 
@@ -65,8 +67,8 @@ class Scorer:
         scores = {name: result["score"] for name, result in results.items()}
         logged = {key: value for result in reversed(results.values()) for key, value in result.items()}
         if len(results) > 1:
-            judge = next((result for name, result in results.items() if name != "format" and "acc" in result), {})
-            logged |= {f"{name}_score": score for name, score in scores.items()} | {"acc": judge.get("acc", 0.0)}
+            logged.pop("acc", None)
+            logged |= {f"{name}_score": score for name, score in scores.items()} | _accuracy(results)
         return logged | {"score": sum(self.weights[name] * score for name, score in scores.items())}
 
 
@@ -75,19 +77,30 @@ def as_result(returned: Any) -> Result:
     if isinstance(returned, Mapping) and "score" not in returned:
         raise ValueError(f"it returned a dictionary with no 'score', only {list(returned)}")
     score = returned["score"] if isinstance(returned, Mapping) else returned
-    if not hasattr(score, "__float__") or not math.isfinite(score):
+    if isinstance(score, str) or not hasattr(score, "__float__") or not math.isfinite(score):
         raise ValueError(f"it returned {score!r:.80} as the score, which is no finite number")
     others = returned if isinstance(returned, Mapping) else {"acc": float(score)}
-    return {str(key): _loggable(value) for key, value in others.items()} | {"score": float(score)}
+    logged = {str(key): _loggable(value) for key, value in others.items()}
+    if "reward" in logged:  # verl's validation would add it to its own list of that name, and lose count of the rows.
+        logged["returned_reward"] = logged.pop("reward")
+    return logged | {"score": float(score)}
+
+
+def _accuracy(results: Mapping[str, Result]) -> Result:
+    """Of a sum: that of a built-in scorer that compares with the ground truth, or else the user's."""
+    judges = [name for name in results if name in NEED_ANSWERS] + ["custom"]
+    return next(({"acc": results[name]["acc"]} for name in judges if "acc" in results.get(name, {})), {})
 
 
 def _loggable(value: Any) -> Any:
-    """verl averages whatever is not text."""
-    if value is None or isinstance(value, str | bool | int | float):
+    """verl averages whatever is not text, and has none of the user's classes."""
+    if value is None or type(value) in (bool, int):
         return value
+    if isinstance(value, str):
+        return str(value)
     try:
         return float(value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         return str(value)
 
 
@@ -104,15 +117,3 @@ def _by_source(verls: Function, plain_sources: set[str], **call: Any) -> Any:
         if call["data_source"] not in plain_sources:
             raise LookupError(f"verl has no scorer for the data_source '{call['data_source']}'") from None
     return _maths()(**call)
-
-
-def _users_module(path: str) -> Any:
-    """Named as in verl: pkg://MODULE, file://PATH or a path."""
-    if path.startswith("pkg://"):
-        return importlib.import_module(path.removeprefix("pkg://").replace("/", "."))
-    spec = importlib.util.spec_from_file_location("users_reward", path.removeprefix("file://"))
-    if spec is None or spec.loader is None:
-        raise ImportError(f"{path} is not a .py file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -1,11 +1,13 @@
 """Rewards that compare text: exact match, a pattern that picks the answer out, and a format."""
 
 import re
+import string
 import unicodedata
 from typing import Any
 
-_MARKED = re.compile(r"<answer>(.*?)</answer>|####([^\n]*)|\banswer(?: is:?|:)([^\n]*)", re.IGNORECASE | re.DOTALL)
-_WRAPPED = re.compile(r"\\(?:text|textbf|mathrm)\{(.*)\}|\*\*(.*)\*\*|\$(.*)\$", re.DOTALL)
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|$)", re.IGNORECASE | re.DOTALL)
+_MARK = re.compile(r"####|\banswer(?: is\b:?|\**:)", re.IGNORECASE)
+_WRAPPED = re.compile(r"\\(?:text|textbf|mathrm)\{(.*)\}|\$(.*)\$|\\\((.*)\\\)", re.DOTALL)
 
 
 def exact(solution_str: str, ground_truth: Any, **_: Any) -> float:
@@ -23,16 +25,29 @@ def in_format(pattern: re.Pattern[str], solution_str: str, **_: Any) -> float:
     return float(bool(pattern.search(solution_str)))
 
 
+def conclusion(response: str) -> str:
+    """What follows the thinking, and of that the last <answer>, whose closing tag may have been a stop word."""
+    said = response.rpartition("</think>")[2]
+    return [said, *_TAGGED.findall(said)][-1]
+
+
 def final_answer(response: str) -> str:
-    """The last \\boxed{}; or else the last <answer>, #### or 'Answer:'; or else the whole response."""
+    """Of the conclusion: the last \\boxed{}; or else the line after the last #### or 'Answer:'; or else all."""
+    response = conclusion(response)
     if (start := response.rfind("\\boxed{")) >= 0:
         start, depth = start + len("\\boxed{"), 1
         for end in range(start, len(response)):
             depth += {"{": 1, "}": -1}.get(response[end], 0)
             if not depth:
                 return response[start:end]
-    marks = list(_MARKED.finditer(response))
-    return _captured(marks[-1]) if marks else response
+    *before, last = _MARK.split(response)
+    return unadorned(unadorned(last).partition("\n")[0] if before else response)
+
+
+def unadorned(text: str) -> str:
+    """Without Markdown's bold around it, or a closing full stop."""
+    bare = text.strip().removesuffix(".").strip(f"*{string.whitespace}")
+    return bare.removesuffix(".") or text.strip()
 
 
 def is_among(answer: str, ground_truth: Any) -> bool:
@@ -42,7 +57,8 @@ def is_among(answer: str, ground_truth: Any) -> bool:
 def accepted(ground_truth: Any) -> list[str]:
     """A list names several right answers."""
     several = hasattr(ground_truth, "__len__") and not isinstance(ground_truth, str | dict)
-    return [str(truth) for truth in (ground_truth if several else [ground_truth])]
+    truths = ground_truth if several else [ground_truth]
+    return [str(truth) for truth in truths if truth is not None and str(truth).strip()]
 
 
 def _captured(match: re.Match[str]) -> str:
@@ -51,6 +67,6 @@ def _captured(match: re.Match[str]) -> str:
 
 def _plain(text: str) -> str:
     """Letter case, runs of spaces, emphasis and a closing full stop make no difference."""
-    text = " ".join(unicodedata.normalize("NFC", text).casefold().split()).removesuffix(".")
+    text = unadorned(" ".join(unicodedata.normalize("NFC", text).casefold().split()))
     wrapped = _WRAPPED.fullmatch(text)
     return (_captured(wrapped) if wrapped else text).strip().replace("\\%", "%")

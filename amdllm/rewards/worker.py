@@ -1,9 +1,9 @@
 """A scoring process. It answers calls from the process that started it, and dies with that one."""
 
 import asyncio
-import ctypes
 import inspect
-import signal
+import os
+import subprocess
 import sys
 import sysconfig
 import traceback
@@ -16,7 +16,6 @@ from typing import Any
 
 from amdllm.rewards.scorer import Function, Result, Scorer
 
-PR_SET_PDEATHSIG = 1
 _NOT_THE_USERS = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
 
 
@@ -25,21 +24,24 @@ class Task:
     scorer: Scorer
     timeout_s: float
     constants: dict[str, Any]  # Arguments of every call that are too large to send with each.
-    off_main_thread: bool = False
+    like_verl: bool = False  # To rehearse a function that verl will load itself, and call off the main thread.
 
 
 def serve(connection: Connection) -> None:
-    """Each reply is a call's number with its result, or with the text of its failure."""
-    task: Task = connection.recv()
+    """The first message is the task, and the others are calls. A reply that is text is the cause of a failure."""
+    number, task = connection.recv()
+    if task.scorer.file and not task.like_verl:
+        sys.path.append(str(task.scorer.file.absolute().parent))  # Last, as it may hold a math_verify.py.
     try:
         function = task.scorer.load()
-    except (Exception, SystemExit) as cause:
-        connection.send(describe(cause))
+    except BaseException as cause:
+        connection.send((number, describe(cause)))
         return
-    connection.send(is_async := inspect.iscoroutinefunction(function))
+    is_async = inspect.iscoroutinefunction(function)
+    connection.send((number, is_async))
     if is_async:
         asyncio.run(_serve_concurrently(connection, function, task))
-    elif task.off_main_thread:
+    elif task.like_verl:
         ThreadPoolExecutor().submit(_serve_in_turn, connection, function, task).result()
     else:
         _serve_in_turn(connection, function, task)
@@ -53,12 +55,16 @@ def describe(cause: BaseException) -> str:
     return f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}{place}"
 
 
+def overdue(timeout_s: float) -> str:
+    return f"no result within {timeout_s:g} s"
+
+
 def _serve_in_turn(connection: Connection, function: Function, task: Task) -> None:
     while True:
         number, call = connection.recv()
         try:
             reply: Result | str = function(**call, **task.constants)
-        except Exception as cause:
+        except BaseException as cause:  # Such as the exit() of code under test, or math-verify's timeout.
             reply = describe(cause)
         connection.send((number, reply))
 
@@ -68,20 +74,26 @@ async def _serve_concurrently(connection: Connection, function: Function, task: 
         try:
             async with asyncio.timeout(task.timeout_s) as deadline:
                 reply = await function(**call, **task.constants)
-        except Exception as cause:
+        except BaseException as cause:
             reply = overdue(task.timeout_s) if deadline.expired() else describe(cause)
         connection.send((number, reply))
 
+    listener = ThreadPoolExecutor(1)  # The scorer may fill the loop's own threads.
     async with asyncio.TaskGroup() as group:
         while True:
-            group.create_task(answer(*await asyncio.to_thread(connection.recv)))
+            number, call = await asyncio.wrap_future(listener.submit(connection.recv))
+            group.create_task(answer(number, call))
 
 
-def overdue(timeout_s: float) -> str:
-    return f"no result within {timeout_s:g} s"
+def _die_with_parent() -> None:
+    """Only the parent holds our stdin open. When that ends, a shell kills this process group, however stuck it is."""
+    subprocess.Popen(["/bin/sh", "-c", "read -r _; kill -s KILL 0"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    socket = int(sys.argv.pop())
+    os.set_inheritable(socket, False)
+    _die_with_parent()
     with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        serve(Connection(socket))

@@ -3,7 +3,7 @@ from statistics import fmean
 import pytest
 
 from amdllm.data import tiny as task
-from amdllm.rewards import gsm8k, tiny
+from amdllm.rewards import gsm8k, text, tiny
 
 
 @pytest.mark.parametrize(
@@ -31,3 +31,36 @@ def test_no_answer_that_ignores_the_prompt_passes_a_quarter_in_the_demo(split):
     truths = [row["reward_model"]["ground_truth"] for row in task.rows(split)]
     assert max(fmean(tiny.compute_score(word, truth) for truth in truths) for word in task.WORDS) == 0.25
     assert tiny.compute_score("red blue", "red") == 0.5 and tiny.compute_score("", "red") == 0
+
+
+@pytest.mark.parametrize("truth", ["1,200", 1200, "$1200", "2 * 600 = 1200\n#### 1200", ["7", "1200"]])
+def test_gsm8k_takes_the_ground_truth_as_people_have_it(truth):
+    assert gsm8k.compute_score("#### 1200", truth)["acc"] == 1
+
+
+def test_gsm8k_names_a_ground_truth_that_is_no_number():
+    with pytest.raises(ValueError, match="takes a number as the ground truth, not 'Paris'"):
+        gsm8k.compute_score("I do not know.", "Paris")
+
+
+@pytest.mark.parametrize(
+    ("response", "truth", "score"),
+    [
+        ("  new   YORK.\n", "New York", 1),
+        ("It is in France.\n**Answer:** Paris", "Paris", 1),
+        ("**Final answer**:\n\nParis\nI hope that helps.", "Paris", 1),
+        ("The answer is **Paris**.", "Paris", 1),
+        (r"\boxed{\text{Paris}}", "Paris", 1),
+        ("<think>Answer: Rome</think><answer>\nParis\n</answer>", "Paris", 1),
+        ("<answer>Paris", "Paris", 1),
+        ("Answer: NYC", ["New York", "NYC"], 1),
+        (r"<think>\boxed{Paris}</think>Rome", "Paris", 0),
+        ("Answer: Paris\nNo. Answer: Rome", "Paris", 0),
+        ("Paris or Rome", "Paris", 0),
+        ("7", "007", 0),
+        ("None", None, 0),
+        ("", "", 0),
+    ],
+)
+def test_exact_compares_the_final_answer_as_text(response, truth, score):
+    assert text.exact(response, truth) == score
