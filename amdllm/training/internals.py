@@ -1,11 +1,13 @@
 """Every use of a private name of verl or transformers. tests/training/test_internals.py fails when one changes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 from unittest import mock
+
+from amdllm.rewards.guard import FAILURE
 
 
 def register_rollout_adapter(name: str, qualified_class_name: str) -> None:
@@ -40,6 +42,19 @@ def attention_implementation(hf_config: Any, name: str) -> Iterator[None]:
         yield
 
 
+def before_discarding(buffer: Any, notify: Callable[[str, int, list[str]], None]) -> None:
+    """Tell of the groups that verl's replay buffer drops unsampled: their partition, number and rows' keys."""
+    if not hasattr(buffer, "_clear_groups"):  # The user's own sampler need not have it.
+        return
+    clear = buffer._clear_groups
+
+    def clear_groups(partition_id: str, uids: set[str]) -> None:
+        notify(partition_id, len(uids), [key for key in buffer.partitions[partition_id] if key.split("_")[0] in uids])
+        clear(partition_id, uids)
+
+    buffer._clear_groups = clear_groups
+
+
 class ValidationWithGaps:
     """verl fills a key that the reward returned for only some answers with None, and then fails to average it.
 
@@ -47,12 +62,15 @@ class ValidationWithGaps:
     """
 
     def _val_metrics_update(self, sources: list, uids: list, results: dict[str, list], turns: list) -> dict[str, float]:
+        summarise = super()._val_metrics_update  # type: ignore[misc]
         metrics: dict[str, float] = {}
+        if FAILURE in results:  # verl passes over text.
+            results = results | {"failed_share": [bool(cause) for cause in results[FAILURE]]}
         for source in dict.fromkeys(sources):
             rows = [row for row, other in enumerate(sources) if other == source]
             filled = {name: _filled([values[row] for row in rows]) for name, values in results.items() if values}
-            mine = [source] * len(rows), [uids[row] for row in rows], {name: v for name, v in filled.items() if v}
-            metrics |= super()._val_metrics_update(*mine, turns)  # type: ignore[misc]
+            present = {name: values for name, values in filled.items() if values}
+            metrics |= summarise([source] * len(rows), [uids[row] for row in rows], present, turns)
         return metrics
 
 

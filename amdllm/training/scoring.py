@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from statistics import fmean
 from typing import Any
@@ -12,37 +13,70 @@ from verl.utils import tensordict_utils as tu
 
 from amdllm.problems import RunFailure
 from amdllm.rewards.guard import FAILURE
+from amdllm.training.internals import before_discarding
+
+VALIDATION_SHARE = 0.5  # Nothing is trained on it, and of 30 rows two slow answers are already 7%.
+
+
+@dataclass
+class Tally:
+    expected: int
+    most_share: float
+    where: str
+    lost: int = 0
+    causes: Counter[str] = field(default_factory=Counter)
+
+    def add(self, results: Sequence[Mapping[str, Any]], answers: int) -> None:
+        """Count the results that came of so many answers."""
+        self.causes.update(result[FAILURE] for result in results if result.get(FAILURE))
+        self.lost += max(answers - len(results), 0)
+        if self.causes.total() + self.lost > self.most_share * self.expected:
+            raise RunFailure(self._explanation())
+
+    def metrics(self) -> dict[str, float]:
+        failed = self.causes.total()
+        return {"reward/failed_share": failed / self.expected, "reward/lost_share": self.lost / self.expected}
+
+    def _explanation(self) -> str:
+        reasons = [f"{count} x {cause}" for cause, count in self.causes.most_common(3)]
+        if self.lost:
+            reasons.append(f"{self.lost} x lost in generation or scoring, for causes that the log gives")
+        unscored = f"{self.causes.total() + self.lost} of {self.expected} answers got no score"
+        fix = "fix: mend the cause, or raise scoring.timeout_s or scoring.max_failed_share"
+        return "\n  ".join(
+            [f"In {self.where}, {unscored}, which is more than {self.most_share * 100:g}%.", *reasons, fix]
+        )
 
 
 class CountingSampler:
     """In place of the replay buffer's `sample`, so that a bad batch stops the run before any update."""
 
-    def __init__(self, sample: Any, config: DictConfig) -> None:
-        self._sample, self._config = sample, config
+    _tally: Tally
+
+    def __init__(self, buffer: Any, config: DictConfig) -> None:
+        self._sample, self._config = buffer.sample, config
+        before_discarding(buffer, self._count_discarded)
 
     def __call__(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, float]]:
+        answers, share = batch_size * self._group_size(partition_id), self._config.scoring.max_failed_share
+        if partition_id == "val":
+            self._tally = Tally(answers, max(share, VALIDATION_SHARE), "validation")
+        else:
+            self._tally = Tally(answers, share, f"step {global_steps}")
         batch, metrics = self._sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
+        results = _results(partition_id, batch.keys)
+        self._tally.add(results, answers)
+        return batch, metrics | self._tally.metrics() | mean_parts(results)
+
+    def _count_discarded(self, partition_id: str, groups: int, keys: list[str]) -> None:
+        """verl replaces groups that failed or that all scored alike, and would do so for ever if every answer fails."""
+        answers = groups * self._group_size(partition_id)
+        self._tally.expected += answers
+        self._tally.add(_results(partition_id, keys), answers)
+
+    def _group_size(self, partition_id: str) -> int:
         rollout = self._config.actor_rollout_ref.rollout
-        expected = batch_size * (rollout.val_kwargs.n if partition_id == "val" else rollout.n)
-        results = _results(batch)
-        where = "validation" if partition_id == "val" else f"step {global_steps}"
-        counts = count_failures(results, expected, self._config.scoring.max_failed_share, where)
-        return batch, metrics | counts | mean_parts(results)
-
-
-def count_failures(
-    results: Sequence[Mapping[str, Any]], expected: int, most_share: float, where: str
-) -> dict[str, float]:
-    causes = Counter(result[FAILURE] for result in results if result.get(FAILURE))
-    failed, lost = causes.total(), max(expected - len(results), 0)
-    if failed + lost > most_share * expected:
-        reasons = [f"{count} x {cause}" for cause, count in causes.most_common(3)]
-        reasons += [f"{lost} x lost before scoring, for causes that the log gives"] * bool(lost)
-        raise RunFailure(
-            f"In {where}, {failed + lost} of {expected} answers got no score, which is more than "
-            f"scoring.max_failed_share={most_share:g}: {'; '.join(reasons)}."
-        )
-    return {"reward/failed_share": failed / expected, "reward/lost_share": lost / expected}
+        return rollout.val_kwargs.n if partition_id == "val" else rollout.n
 
 
 def mean_parts(results: Sequence[Mapping[str, Any]]) -> dict[str, float]:
@@ -50,14 +84,16 @@ def mean_parts(results: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     parts = defaultdict(list)
     for result in results:
         for name, value in result.items():
-            if isinstance(value, Real) and name != "score":
+            if isinstance(value, Real) and name != "score" and not result.get(FAILURE):
                 parts[name].append(float(value))
     return {f"reward/{name}/mean": fmean(values) for name, values in parts.items()}
 
 
-def _results(batch: Any) -> list[Mapping[str, Any]]:
+def _results(partition_id: str, keys: Sequence[str]) -> list[Mapping[str, Any]]:
     """One for each answer. An agent's answer can take several rows, whose keys differ in their last part."""
-    keys = list({key.rpartition("_")[0]: key for key in batch.keys}.values())
-    rows = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=["extra_fields"]) if keys else {}
-    found = tu.get(rows, "extra_fields", default=None) if keys else None
-    return [fields.get("reward_extra_info") or {} for fields in found or [{}] * len(keys)]
+    answers = list({key.rpartition("_")[0]: key for key in keys}.values())
+    if not answers:
+        return []
+    rows = tq.kv_batch_get(keys=answers, partition_id=partition_id, select_fields=["extra_fields"])
+    found = tu.get(rows, "extra_fields", default=None) or [{}] * len(answers)
+    return [fields.get("reward_extra_info") or {} for fields in found]

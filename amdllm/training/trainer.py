@@ -40,7 +40,7 @@ def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[s
         emit(Stage("loading the models"))
         trainer = _reporting(get_trainer_cls(config.trainer.v1.trainer_mode), emit)(config=config)
         trainer.replay_buffer.poll_interval = SAMPLER_POLL_S
-        trainer.replay_buffer.sample = CountingSampler(trainer.replay_buffer.sample, config)
+        trainer.replay_buffer.sample = CountingSampler(trainer.replay_buffer, config)
         trainer.init()
         agents = _start_agents(trainer)
         emit(Ready(trainer.global_steps, trainer.total_training_steps, inspect_workers(trainer, env_names)))

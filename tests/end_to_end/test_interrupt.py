@@ -16,18 +16,51 @@ from tests.support.published import AMD_GRPO
 
 SHRUNK = """
     A.model.path=builtin:tiny data.train_files=builtin:tiny-train data.val_files=builtin:tiny-test
-    reward.custom_reward_function.path=pkg://amdllm.rewards.tiny platform=cpu trainer.n_gpus_per_node=2
+    platform=cpu trainer.n_gpus_per_node=2
     data.train_batch_size=8 data.max_prompt_length=16 data.max_response_length=3 A.actor.optim.lr=3e-3
     A.actor.ppo_mini_batch_size=4 A.actor.ppo_micro_batch_size_per_gpu=5 A.ref.log_prob_micro_batch_size_per_gpu=10
     A.rollout.log_prob_micro_batch_size_per_gpu=10 A.rollout.name=transformers A.rollout.tensor_model_parallel_size=1
-    trainer.save_freq=2
+    trainer.save_freq=2 scoring.timeout_s=3 scoring.max_failed_share=0.1
 """.replace("A.", "actor_rollout_ref.").split()
+# Each fault strikes once, in step 2, which the weights of step 1 answer. The child is left for Ctrl-C to end.
+REWARD = """
+import os, subprocess
+from pathlib import Path
+from amdllm.rewards import tiny
+
+def is_first(fault):
+    try:
+        Path(__file__).with_name(fault).mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    if extra_info["global_steps"] == 1:
+        if is_first("hang"):
+            subprocess.run(["sleep", "3600"])
+        if is_first("crash"):
+            os._exit(3)
+        if is_first("raise"):
+            raise ValueError("no luck")
+        if is_first("child"):
+            subprocess.Popen(["sleep", "3600"])
+    sometimes = {"red": 1} if ground_truth == "red" else {}
+    return {"score": tiny.compute_score(solution_str, ground_truth), **sometimes}
+"""
 
 
 @pytest.fixture(scope="module")
-def stopped(tmp_path_factory):
+def job(tmp_path_factory):
+    reward = tmp_path_factory.mktemp("reward") / "reward.py"
+    reward.write_text(REWARD)
+    return [*AMD_GRPO, *SHRUNK, f"reward.custom_reward_function.path={reward}"]
+
+
+@pytest.fixture(scope="module")
+def stopped(job, tmp_path_factory):
     folder, watch = tmp_path_factory.mktemp("run"), Watch()
-    words = command("train", *AMD_GRPO, *SHRUNK, f"run.dir={folder}")
+    words = command("train", *job, f"run.dir={folder}")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     process = subprocess.Popen(words, env=SHELL | watch.env, start_new_session=True, **pipes)
     deadline = time.monotonic() + 600
@@ -43,8 +76,8 @@ def stopped(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def resumed(stopped):
-    return train(stopped.run.folder, *AMD_GRPO, *SHRUNK, "trainer.total_training_steps=7", "output=json")
+def resumed(job, stopped):
+    return train(stopped.run.folder, *job, "trainer.total_training_steps=7", "output=json")
 
 
 def test_ctrl_c_leaves_no_process_and_says_how_to_go_on(stopped):
@@ -68,3 +101,14 @@ def test_two_ranks_and_a_reference_train_on_the_tuned_path(resumed):
     trainers = resumed.workers("trainer")
     assert [trainer["rank"] for trainer in trainers] == [0, 1]
     assert {engine["path"]["head"] for trainer in trainers for engine in trainer["engines"].values()} == {"fused"}
+
+
+def test_a_hang_a_crash_and_an_exception_in_the_reward_are_counted_and_training_goes_on(resumed):
+    assert resumed.series("reward/failed_share") == pytest.approx([0, 3 / 40, 0, 0, 0, 0, 0])
+    assert set(resumed.series("reward/lost_share")) == {0}
+    log = (resumed.folder / "logs" / "train.log").read_text()
+    assert "no result within 3 s" in log and "ended with status 3" in log and "ValueError: no luck" in log
+
+
+def test_a_key_that_only_some_answers_have_is_averaged_over_those(resumed):
+    assert set(resumed.series("reward/red/mean")) == set(resumed.series("val-aux/amdllm/tiny/red/mean@1")) == {1}

@@ -4,11 +4,13 @@ import inspect
 from types import SimpleNamespace
 
 import pytest
+from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils import model
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.replica import RolloutReplica
 
+from amdllm.rewards.guard import FAILURE
 from amdllm.training import internals
 from amdllm.training.cpu.rollout import WeightSender
 
@@ -37,3 +39,27 @@ def test_the_critics_loader():
 def test_the_pinned_offload():
     source = inspect.getsource(FSDPEngine._build_fsdp_module)
     assert "self.engine_config.forward_only" in source and "pin_memory=True" in source
+
+
+def test_validation_with_keys_that_only_some_answers_have():
+    class Verls:
+        _val_metrics_update = PPOTrainer._val_metrics_update
+
+    class Ours(internals.ValidationWithGaps, Verls):
+        pass
+
+    results = {"reward": [1, 0, 0, 1], "acc": [1, 0, 0, None], "length": [2, None, 4, None]}
+    results |= {"pred": [None, "4", None, None], FAILURE: ["", "no result", "", ""]}
+    arguments = ["sums", "sums", "sums", "code"], ["a", "b", "c", "d"], results, []
+    with pytest.raises(TypeError):
+        Verls()._val_metrics_update(*arguments)
+    assert Ours()._val_metrics_update(*arguments) == pytest.approx(
+        {
+            "val-core/sums/acc/mean@1": 1 / 3,
+            "val-aux/sums/reward/mean@1": 1 / 3,
+            "val-aux/sums/length/mean@1": 3,
+            "val-aux/sums/failed_share/mean@1": 1 / 3,
+            "val-core/code/reward/mean@1": 1,
+            "val-aux/code/failed_share/mean@1": 0,
+        }
+    )
