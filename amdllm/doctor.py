@@ -12,54 +12,51 @@ the run folder, aiter, FlashInfer, SGLang and stale build locks, and times an al
   --run-dir FOLDER     where runs will go (default: ./runs)
   --nodes N            the size of the job to be placed (default: all GPUs)
   --gpus-per-node N
-  --timeout SECONDS    for each import, and for the all-reduce (default: 120)
+  --timeout SECONDS    for a node's answer, for an import and for the all-reduce (default: 120)
 
 The exit status is 1 if a check finds an error.
 """
 
-import os
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from amdllm.command import DONE, FAILED, FileArguments, Output, run_command
 from amdllm.diagnosis.driver import Request, diagnose
-from amdllm.problems import has_error, refusal
-from amdllm.runs.capture import output_to
+from amdllm.diagnosis.watchdog import watched
+from amdllm.planning.paths import expanded
+from amdllm.problems import refusal
 
-STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
+STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "error": "red"}
+SLACK_S = 30  # Beyond --timeout, for Ray to start and for a check to report that its own time ran out.
 
 
 def doctor(words: Sequence[str], output: Output) -> int:
-    console, checks = output.console(), []
-    request = _read_request(words)
-    with output_to(Path(os.devnull)):
-        for check in diagnose(request):
+    request, console, checks = _read_request(words), output.console(), []
+    with closing(watched(diagnose(request), request.timeout_s + SLACK_S)) as coming:
+        for check in coming:
             checks.append(check)
-            console.print(f"{check.status:<8}{check.name:<15}{check.found}", style=STYLES[check.status])
-    problems = [problem for check in checks for problem in check.problems]
-    for problem in problems:
-        console.print(str(problem), style=STYLES[problem.severity])
-    output.document({"healthy": not has_error(problems), "checks": [check.as_json() for check in checks]})
-    return FAILED if has_error(problems) else DONE
+            console.print(str(check), style=STYLES[check.status])
+    is_healthy = all(check.status != "error" for check in checks)
+    output.document({"healthy": is_healthy, "checks": [check.as_json() for check in checks]})
+    return DONE if is_healthy else FAILED
 
 
 def _read_request(words: Sequence[str]) -> Request:
     parser = FileArguments("doctor")
     parser.add_argument("--address", metavar="HOST:PORT")
-    parser.add_argument("--run-dir", type=Path, default=Path("runs"), metavar="FOLDER")
+    parser.add_argument("--run-dir", default="runs", metavar="FOLDER")
     parser.add_argument("--nodes", type=int, metavar="N")
     parser.add_argument("--gpus-per-node", type=int, metavar="N")
     parser.add_argument("--timeout", type=float, default=120.0, metavar="SECONDS")
     given = parser.parse_args(words)
-    for flag, value in (
-        ("--nodes", given.nodes),
-        ("--gpus-per-node", given.gpus_per_node),
-        ("--timeout", given.timeout),
-    ):
+    numbers = {"--nodes": given.nodes, "--gpus-per-node": given.gpus_per_node, "--timeout": given.timeout}
+    for flag, value in numbers.items():
         if value is not None and not 0 < value < 1e6:
             raise refusal(f"{flag} must be above 0 and below a million, not {value}.", fix=f"{flag} 1 or more")
-    return Request(given.address, given.run_dir, given.nodes, given.gpus_per_node, given.timeout)
+    run_dir = Path.cwd() / expanded(given.run_dir, "--run-dir")
+    return Request(given.address, run_dir, given.nodes, given.gpus_per_node, given.timeout)
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from amdllm.cluster.internals import job_id_of_this_process, no_metadata_query
 from amdllm.cluster.processes import ending_descendants, uninterrupted
-from amdllm.problems import first_line, refusal
+from amdllm.problems import first_line, reading_fault, refusal
 
 # Ray reads these when it is imported, so this module imports it late.
 DRIVER_ENV = {
@@ -32,6 +32,9 @@ EMBEDDED_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+# Ray's head speaks gRPC, so it answers HTTP/2's opening words with a frame whose fourth byte says "settings".
+HTTP2_GREETING, HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
+GREETING_TIMEOUT_S = 10
 
 
 def cluster_address(config: DictConfig, shell: Mapping[str, str] = os.environ) -> str | None:
@@ -48,7 +51,7 @@ def connected(config: DictConfig, env_changes: Mapping[str, str | None]) -> Abst
 
 @contextmanager
 def joined(address: str, config: DictConfig) -> Iterator[None]:
-    _require_listener(address)
+    _require_head(address)
     _change_env(DRIVER_ENV)
     options = {key: value for key, value in _init_options(config).items() if key not in ("num_cpus", "num_gpus")}
     with _disconnecting():
@@ -104,18 +107,32 @@ def _init_options(config: DictConfig) -> dict[str, Any]:
     return {"logging_level": logging.ERROR} | {key: value for key, value in options.items() if value not in (None, {})}
 
 
-def _require_listener(address: str) -> None:
+def _require_head(address: str) -> None:
     """Ray would retry for minutes."""
     if address == "auto":
         return
     if address.startswith(("http://", "https://")):
         fix = f"ray job submit --address {address} -- python -m amdllm.train ..., or cluster.address=HOST:6379"
         raise refusal(f"{address} is a dashboard, which takes jobs but no driver.", "cluster.address", fix=fix)
+    if address.startswith("ray://"):
+        message = f"{address} is for Ray Client, which does not tell what each node has free."
+        raise refusal(message, "cluster.address", fix="run on one of the nodes, with cluster.address=HOST:6379")
     try:
-        parts = urlsplit(address if "://" in address else f"//{address}")
-        if not parts.hostname or not parts.port:
-            raise ValueError("it is not HOST:PORT")
-        socket.create_connection((parts.hostname, parts.port), timeout=5).close()
+        _greet(address)
     except (OSError, ValueError) as cause:
         fix = "cluster.address=HOST:6379 of a running head node, or cluster.address=local to start one here"
-        raise refusal(f"No Ray cluster answers at {address}: {cause}.", "cluster.address", fix=fix) from None
+        message = f"No Ray cluster answers at {address}: {reading_fault(cause)}."
+        raise refusal(message, "cluster.address", fix=fix) from None
+
+
+def _greet(address: str) -> None:
+    """An open port proves little: a frozen head accepts connections too, and so does the dashboard."""
+    parts = urlsplit(f"//{address}")
+    if not parts.hostname or not parts.port:
+        raise ValueError("it is not HOST:PORT")
+    with socket.create_connection((parts.hostname, parts.port), timeout=GREETING_TIMEOUT_S) as head:
+        if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+            return
+        head.sendall(HTTP2_GREETING)
+        if head.recv(4, socket.MSG_WAITALL)[3:] != HTTP2_SETTINGS:
+            raise ValueError("another kind of server has that port")

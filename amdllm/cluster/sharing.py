@@ -1,22 +1,29 @@
 """Whether a folder is the same one on every node."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from amdllm.cluster.survey import PROBE_TIMEOUT_S, on_nodes
+from amdllm.cluster.survey import PROBE_TIMEOUT_S, ask_nodes
+from amdllm.problems import Refusal
 
 
-def blind_nodes(folder: Path, names: Mapping[str, str]) -> list[str]:
+def blind_nodes(folder: Path, names: Mapping[str, str], timeout_s: float = PROBE_TIMEOUT_S) -> list[str]:
     """The names, given by Ray's ids, of the nodes that do not see a new folder in this one, or cannot write there."""
     with tempfile.TemporaryDirectory(dir=folder, prefix=".seen.") as marker:
-        shares = on_nodes(list(names), _can_write, Path(marker), timeout_s=PROBE_TIMEOUT_S) if names else []
-    return [name for name, sees in zip(names.values(), shares, strict=True) if not sees]
+        shares, unanswered = ask_nodes(names, _can_write, Path(marker), timeout_s=timeout_s)
+    if unanswered:
+        raise Refusal(*unanswered)
+    return [name for ray_id, name in names.items() if not shares[ray_id]]
 
 
 def _can_write(folder: Path) -> bool:
+    """With content, since a full disk still takes an empty file."""
     try:
-        with tempfile.NamedTemporaryFile(dir=folder):
-            return True
+        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"seen")
+            os.fsync(file.fileno())
     except OSError:
         return False
+    return True

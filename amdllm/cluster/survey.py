@@ -1,6 +1,8 @@
 """Ask the nodes that a job would run on."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,9 +12,10 @@ from omegaconf import DictConfig
 from amdllm.cluster.connection import cluster_address, joined
 from amdllm.cluster.internals import free_resources
 from amdllm.hardware.node import Node, probe
-from amdllm.problems import refusal
+from amdllm.problems import Problem, Refusal, error
 
 PROBE_TIMEOUT_S = 120
+RESTART_NODE = "restart Ray on that node; its logs are in /tmp/ray/session_latest/logs"
 
 
 @contextmanager
@@ -25,41 +28,84 @@ def survey(config: DictConfig) -> Iterator[list[Node]]:
         yield [probe()]
 
 
+def probe_nodes(needed: str | None) -> list[Node]:
+    """The joined cluster's nodes: those with the `needed` resource, or all."""
+    nodes, problems = answering_nodes(needed, PROBE_TIMEOUT_S)
+    if problems:
+        raise Refusal(*problems)
+    return nodes
+
+
+def answering_nodes(needed: str | None, timeout_s: float) -> tuple[list[Node], list[Problem]]:
+    """The nodes that describe themselves in time, and an error for each of the others."""
+    import ray
+
+    members = [node for node in ray.nodes() if node["Alive"] and (not needed or node["Resources"].get(needed, 0) >= 1)]
+    totals = {member["NodeID"]: member["Resources"] for member in members}
+    names, free = _distinct_names(members), free_resources()
+    answers, problems = ask_nodes(names, probe, timeout_s=timeout_s)
+
+    def in_cluster(ray_id: str, node: Node) -> Node:
+        total, left = totals[ray_id], free.get(ray_id, totals[ray_id])
+        return replace(
+            node,
+            name=names[ray_id],
+            ray_id=ray_id,
+            ray_gpus=int(total.get("GPU", 0)),
+            ray_cpus=int(total.get("CPU", 0)),
+            busy_gpus=total.get("GPU", 0) - left.get("GPU", 0),
+            busy_cpus=total.get("CPU", 0) - left.get("CPU", 0),
+        )
+
+    return [in_cluster(ray_id, node) for ray_id, node in answers.items()], problems
+
+
+def _distinct_names(members: Sequence[dict[str, Any]]) -> dict[str, str]:
+    """By Ray's id. Containers on the host's network all bear the host's name."""
+    hosts = {member["NodeID"]: member["NodeManagerHostname"] for member in members}
+    counts = Counter(hosts.values())
+    return {ray_id: host if counts[host] == 1 else f"{host}/{ray_id[:6]}" for ray_id, host in hosts.items()}
+
+
 def on_nodes(ray_ids: Sequence[str], function: Callable[..., Any], *args: Any, timeout_s: float | None = None) -> list:
+    """Every node's answer, or Ray's error."""
+    import ray
+
+    return ray.get([_call(ray_id, function, *args) for ray_id in ray_ids], timeout=timeout_s)
+
+
+def ask_nodes(
+    names: Mapping[str, str], function: Callable[..., Any], *args: Any, timeout_s: float
+) -> tuple[dict[str, Any], list[Problem]]:
+    """The answers that come in time, by Ray's id, and an error for each node that gives none."""
+    import ray
+
+    calls = {ray_id: _call(ray_id, function, *args) for ray_id in names}
+    deadline, answers, problems = time.monotonic() + timeout_s, {}, []
+    for ray_id, call in calls.items():
+        try:
+            answers[ray_id] = ray.get(call, timeout=max(deadline - time.monotonic(), 0.1))
+        except ray.exceptions.GetTimeoutError:
+            problems.append(error(f"{names[ray_id]} did not answer within {timeout_s:g} s.", fix=RESTART_NODE))
+        except (ray.exceptions.RayTaskError, ray.exceptions.RaySystemError) as cause:
+            message = f"{names[ray_id]} cannot run amdllm: {ray_fault(cause)}"
+            problems.append(error(message, fix="install the same amdllm on every node"))
+        except ray.exceptions.RayError as cause:
+            problems.append(error(f"{names[ray_id]} was lost: {ray_fault(cause)}", fix=RESTART_NODE))
+    return answers, problems
+
+
+def ray_fault(failure: Exception) -> str:
+    """One line. Ray's own errors lead with their cause, and a traceback ends with it."""
+    text = str(getattr(failure, "cause", None) or failure).strip() or type(failure).__name__
+    return text.splitlines()[-1 if "Traceback" in text else 0]
+
+
+def _call(ray_id: str, function: Callable[..., Any], *args: Any) -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     # Ray can be set to blank the GPU masks of a task that asks for no GPU.
     as_the_node_started = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
-    task = ray.remote(num_cpus=0, runtime_env=as_the_node_started)(function)
-    placements = [NodeAffinitySchedulingStrategy(ray_id, soft=False) for ray_id in ray_ids]
-    return ray.get([task.options(scheduling_strategy=at).remote(*args) for at in placements], timeout=timeout_s)
-
-
-def probe_nodes(needed: str | None) -> list[Node]:
-    """The joined cluster's nodes: those with the `needed` resource, or all."""
-    import ray
-
-    members = [node for node in ray.nodes() if node["Alive"] and (not needed or node["Resources"].get(needed, 0) >= 1)]
-    free = free_resources()
-
-    def busy(member: dict[str, Any], resource: str) -> float:
-        total = member["Resources"]
-        return total.get(resource, 0) - free.get(member["NodeID"], total).get(resource, 0)
-
-    try:
-        nodes = on_nodes([member["NodeID"] for member in members], probe, timeout_s=PROBE_TIMEOUT_S)
-    except ray.exceptions.RayError as cause:
-        message = f"The cluster's nodes cannot run amdllm: {str(cause).strip().splitlines()[-1]}"
-        raise refusal(message, "cluster.address", fix="install amdllm on every node") from None
-    return [
-        replace(
-            node,
-            ray_id=member["NodeID"],
-            ray_gpus=int(member["Resources"].get("GPU", 0)),
-            ray_cpus=int(member["Resources"].get("CPU", 0)),
-            busy_gpus=busy(member, "GPU"),
-            busy_cpus=busy(member, "CPU"),
-        )
-        for node, member in zip(nodes, members, strict=True)
-    ]
+    there = NodeAffinitySchedulingStrategy(ray_id, soft=False)
+    return ray.remote(num_cpus=0, runtime_env=as_the_node_started, scheduling_strategy=there)(function).remote(*args)

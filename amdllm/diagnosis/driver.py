@@ -1,28 +1,34 @@
 """Run every check, on this machine or on the nodes of a cluster."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
 from amdllm.cluster.connection import cluster_address, embedded, joined
-from amdllm.cluster.sharing import blind_nodes
-from amdllm.cluster.survey import on_nodes, probe_nodes
+from amdllm.cluster.survey import answering_nodes, ask_nodes
 from amdllm.config.workarounds import load_workarounds
-from amdllm.diagnosis import checks
-from amdllm.diagnosis.collective import all_reduce
-from amdllm.diagnosis.examination import examine
-from amdllm.diagnosis.report import Check
-from amdllm.hardware import masks
+from amdllm.diagnosis.collective import check_all_reduce
+from amdllm.diagnosis.devices import check_devices
+from amdllm.diagnosis.examination import Examined, examine
+from amdllm.diagnosis.placement import check_placement
+from amdllm.diagnosis.report import Check, counted, skipped
+from amdllm.diagnosis.software import check_libraries, check_versions
+from amdllm.diagnosis.storage import check_run_folder, check_shared_memory
 from amdllm.hardware.devices import family
+from amdllm.hardware.masks import masks_for_ray
 from amdllm.hardware.node import Node, probe
+from amdllm.hardware.variables import shared_variables
 from amdllm.planning.layout import cpus_needed
 from amdllm.planning.site import usable_gpus
-from amdllm.problems import error, reading_fault
+from amdllm.problems import Problem, Refusal, error
 
 MASK_WORKAROUNDS = ("gpu_masks", "ray_sets_masks")
+SLOW_CHECKS = ("devices", "shared memory", "libraries", "all-reduce")
+REPLY_S = 15  # For a node to report that an import ran out of time.
 
 
 @dataclass(frozen=True)
@@ -33,73 +39,99 @@ class Request:
     gpus_per_node: int | None
     timeout_s: float
 
+    @property
+    def has_size(self) -> bool:
+        return bool(self.nodes or self.gpus_per_node)
 
-def diagnose(request: Request) -> Iterator[Check]:
+
+def diagnose(request: Request) -> Generator[Check, None, None]:
     config = OmegaConf.create({"cluster": {"address": request.address}, "ray_kwargs": {"ray_init": {}}})
-    address = cluster_address(config)
-    yield from _cluster(address, config, request) if address else _this_machine(config, request)
+    if not (address := cluster_address(config)):
+        yield from _this_machine(config, request)
+        return
+    try:
+        with joined(address, config):
+            yield from _cluster(address, request)
+    except Refusal as refused:
+        raise Refusal(*map(_with_flag, refused.problems)) from None
 
 
-def _cluster(address: str, config: DictConfig, request: Request) -> Iterator[Check]:
-    with joined(address, config):
-        nodes = probe_nodes(needed=None)
-        yield checks.versions(nodes)
-        yield checks.placement(nodes, request.nodes, request.gpus_per_node)
-        yield _run_folder(request, nodes)
-        examined = list(
-            zip(nodes, on_nodes([str(node.ray_id) for node in nodes], examine, request.timeout_s), strict=True)
-        )
-        yield checks.devices(examined, is_cluster=True)
-        yield checks.shared_memory(examined)
-        yield checks.extras(examined)
-        yield all_reduce(examined, _rank_env(nodes), request.timeout_s)
+def _with_flag(problem: Problem) -> Problem:
+    fix = problem.fix.replace("cluster.address=", "--address ").replace("amdllm.train", "amdllm.doctor")
+    return replace(problem, keys=("--address",), fix=fix)
+
+
+def _cluster(address: str, request: Request) -> Iterator[Check]:
+    nodes, unanswered = answering_nodes(needed=None, timeout_s=request.timeout_s)
+    yield Check("Ray", f"{counted(len(nodes) + len(unanswered), 'node')} at {address}", unanswered)
+    if unanswered:  # Any verdict would be on a smaller cluster than a job gets.
+        yield from skipped("versions", "run folder", "placement", *SLOW_CHECKS)
+        return
+    yield check_versions(nodes)
+    yield check_run_folder(request.run_dir, nodes, request.timeout_s)
+    yield (placement := check_placement(nodes, request.nodes, request.gpus_per_node))
+    if request.has_size and placement.status == "error":
+        yield from skipped(*SLOW_CHECKS)
+        return
+    names = {str(node.ray_id): node.name for node in nodes}
+    found, unanswered = ask_nodes(names, examine, request.timeout_s, timeout_s=request.timeout_s + REPLY_S)
+    if unanswered:
+        yield Check("devices", "not every node answered", unanswered)
+        yield from skipped(*SLOW_CHECKS[1:])
+        return
+    examined = [(node, found[str(node.ray_id)]) for node in nodes]
+    is_sound = yield from _judge(examined)
+    if is_sound:
+        yield check_all_reduce(examined, rank_env(nodes), request.timeout_s)
+    else:
+        yield from skipped("all-reduce")
 
 
 def _this_machine(config: DictConfig, request: Request) -> Iterator[Check]:
-    node = probe()
-    yield checks.versions([node])
-    yield _run_folder(request, [])
-    examination = examine(request.timeout_s)
-    yield (devices := checks.devices([(node, examination)], is_cluster=False))
-    yield checks.shared_memory([(node, examination)])
-    yield checks.extras([(node, examination)])
-    if devices.status == "error":
-        yield Check("all-reduce", "not run, for the faults above")
+    node, gpus = probe(), 0
+    with suppress(Refusal):  # The check of the devices reports masks that make no sense.
+        gpus = usable_gpus(node)
+    yield check_versions([node])
+    yield check_run_folder(request.run_dir, [node], request.timeout_s)
+    if gpus or request.has_size:  # An embedded Ray is given the CPUs that verl needs.
+        as_started = replace(node, ray_gpus=gpus, ray_cpus=max(node.cores, cpus_needed(gpus, storage_units=1)))
+        yield (placement := check_placement([as_started], request.nodes, request.gpus_per_node))
+        if gpus and placement.status == "error":
+            yield from skipped(*SLOW_CHECKS)
+            return
+    found = examine(request.timeout_s)
+    is_sound = yield from _judge([(node, found)])
+    if not is_sound:
+        yield from skipped("all-reduce")
         return
-    gpus = usable_gpus(node) if node.platform != "cpu" else 0
-    if gpus or request.nodes or request.gpus_per_node:  # An embedded Ray is given the CPUs that verl needs.
-        as_started = replace(node, ray_gpus=gpus, ray_cpus=max(node.cores, cpus_needed(gpus, 1)))
-        yield checks.placement([as_started], request.nodes, request.gpus_per_node)
-    with embedded(
-        config, masks.masks_for_ray(node.env, node.installed_gpus) if family(node.platform) == "rocm" else {}
-    ):
-        (started,) = probe_nodes(needed=None)
-        if started.ray_gpus < gpus:
-            problem = error(
-                f"Ray finds {started.ray_gpus} of the {gpus} GPUs.", fix="install amdsmi, or the driver's tools"
-            )
-            yield Check("all-reduce", "not run", [problem])
+    with embedded(config, masks_for_ray(node.env, node.installed_gpus) if _is_amd(node) else {}):
+        started, problems = answering_nodes(needed=None, timeout_s=request.timeout_s)
+        if started and started[0].ray_gpus < gpus:
+            message = f"Ray finds {started[0].ray_gpus} of {counted(gpus, 'GPU')}."
+            problems.append(error(message, fix="install amdsmi, or the driver's tools"))
+        yield Check("Ray", "an embedded one starts", problems)
+        if problems:
+            yield from skipped("all-reduce")
         else:
-            yield all_reduce([(started, examination)], _rank_env([node]), request.timeout_s)
+            yield check_all_reduce([(started[0], found)], rank_env([node]), request.timeout_s)
 
 
-def _rank_env(nodes: list[Node]) -> dict[str, str]:
-    """As `train` would treat the masks."""
-    on_rocm = any(family(node.platform) == "rocm" for node in nodes)
-    entries = [entry for entry in load_workarounds() if entry.name in MASK_WORKAROUNDS and on_rocm]
-    return {name: value for entry in entries for name, value in (entry.env | entry.force_env).items()}
+def _judge(examined: Examined) -> Generator[Check, None, bool]:
+    """Returns whether the devices are fit for an all-reduce."""
+    yield (devices := check_devices(examined))
+    yield check_shared_memory(examined)
+    yield check_libraries(examined)
+    return devices.status != "error"
 
 
-def _run_folder(request: Request, nodes: list[Node]) -> Check:
-    """In the nearest folder that exists, so that nothing is left behind."""
-    wanted = request.run_dir.expanduser().absolute()
-    folder = next(path for path in (wanted, *wanted.parents) if os.path.lexists(path))
-    fix = "--run-dir A_FOLDER_ON_SHARED_STORAGE, and the same for run.dir"
-    try:
-        blind = blind_nodes(folder, {str(node.ray_id): node.name for node in nodes})
-    except OSError as cause:
-        return Check(
-            "run folder", str(wanted), [error(f"{folder} cannot be written: {reading_fault(cause)}.", fix=fix)]
-        )
-    problems = [error(f"{', '.join(blind)} cannot read and write {folder}.", fix=fix)] if blind else []
-    return Check("run folder", f"{folder}, tried from {len(nodes) or 1} node{'s' * (len(nodes) > 1)}", problems)
+def rank_env(nodes: Sequence[Node]) -> dict[str, str]:
+    """As `train` would pass the shell's variables on, and treat the masks."""
+    env = shared_variables(os.environ)
+    for entry in load_workarounds():
+        if entry.name in MASK_WORKAROUNDS and any(map(_is_amd, nodes)):
+            env |= entry.env | entry.force_env
+    return env
+
+
+def _is_amd(node: Node) -> bool:
+    return family(node.platform) == "rocm"

@@ -42,10 +42,16 @@ def probe() -> Node:
         platform=gpus[0].platform if gpus else "cpu",
         installed_gpus=len(gpus),
         cores=count_cores(),
-        versions=versions | {name: _version(name) for name in PACKAGES if find_spec(name)},
+        versions=versions | {name: _version(name) for name in PACKAGES if package_folder(name)},
         env=shared_variables(os.environ) | {name: os.environ[name] for name in masks.MASKS if name in os.environ},
         gpu_bytes=min((gpu.memory_bytes for gpu in gpus if gpu.memory_bytes), default=None),
     )
+
+
+def package_folder(name: str) -> Path | None:
+    """None unless it is installed. Python would take any folder of that name, such as a checkout, for a package."""
+    spec = find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def count_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
