@@ -6,8 +6,9 @@ usage: python -m amdllm.prepare SOURCE... [--out FILE.parquet] [--json]
   python -m amdllm.prepare book.xlsx --prompt-column Task --answer-column Result --out train.parquet
   python -m amdllm.prepare openai/gsm8k:main:test --out test.parquet
 
-A source is a Parquet, JSON Lines, JSON, CSV, TSV or xlsx file, a folder of them, or a hub dataset.
-Its rows are in verl's schema, chat messages, or plain columns such as question and answer.
+A source is a Parquet, JSON Lines, JSON, CSV, TSV or xlsx file, a folder of them, a folder that the
+`datasets` library saved, or a hub dataset. Its rows are in verl's schema, chat messages, or plain
+columns such as question and answer.
 
   --prompt-column NAME  where the usual names are not used
   --answer-column NAME

@@ -1,7 +1,7 @@
 """Which of a row's columns is the prompt, and which the answer."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from amdllm.data.records import DataError, Reading, plain_name
 
@@ -37,6 +37,11 @@ def answer_names(reading: Reading) -> Sequence[str]:
     return [reading.answer_column] if reading.answer_column else ANSWER_NAMES
 
 
+def unmapped(reading: Reading) -> Reading:
+    """One mapping serves all of a job's sources, and is not meant for those whose columns are known."""
+    return replace(reading, prompt_column=None, answer_column=None)
+
+
 def find_columns(names: Sequence[str], reading: Reading, place: str) -> Columns:
     def first(wanted: Iterable[str], besides: Sequence[str | None] = ()) -> str | None:
         for choice in wanted:
@@ -50,6 +55,9 @@ def find_columns(names: Sequence[str], reading: Reading, place: str) -> Columns:
     def others(*used: str | None) -> list[str]:
         return [name for name in names if name not in (*used, "extra_info")]
 
+    reward_model, mapped = first(["reward_model"]), filter(None, (reading.prompt_column, reading.answer_column))
+    if reward_model and not first(mapped):
+        reading = unmapped(reading)
     prompt = first(prompt_names(reading))
     if prompt is None:
         raise no_column("prompt", names, reading.prompt_column, place)
@@ -57,7 +65,7 @@ def find_columns(names: Sequence[str], reading: Reading, place: str) -> Columns:
     if answer is None and reading.answer_column:
         raise no_column("answer", names, reading.answer_column, place)
     source = first(["data_source"])
-    if not reading.answer_column and (reward_model := first(["reward_model"])):
+    if reward_model and not reading.answer_column:
         return Columns(prompt, source, others(prompt, source, reward_model), reward_model=reward_model)
     system = first(["system", "system_prompt"], besides=[prompt, answer])
     context = first(["input"], besides=[answer]) if plain_name(prompt) == "instruction" else None

@@ -76,21 +76,19 @@ def conflict(serialised_schemas: list[bytes]) -> str | None:
 
 def write_parquet(rows: Iterable[Record], target: Path) -> int:
     """A field may first appear in the last row, so the batches wait on disk until the whole schema is known."""
-    schema, count = pa.schema([]), 0
+    schema, count, batches = pa.schema([]), 0, 0
     with replacing(target) as path, tempfile.TemporaryFile(dir=path.parent) as waiting:
-        sizes = []
         for batch in in_batches(rows):
             table, schema = as_table(batch, schema)
-            sink = pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, table.schema) as stream:
+            with pa.ipc.new_stream(waiting, table.schema) as stream:
                 stream.write_table(table)
-            sizes.append(waiting.write(sink.getvalue()))
+            batches += 1
             count += len(batch)
         waiting.seek(0)
         try:
-            with pq.ParquetWriter(path, schema) as writer:
-                for size in sizes:
-                    writer.write_table(_widened(pa.ipc.open_stream(waiting.read(size)).read_all(), schema))
+            with pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as writer:
+                for _ in range(batches):
+                    writer.write_table(_widened(pa.ipc.open_stream(waiting).read_all(), schema))
         except _MISFITS as cause:
             raise _misfit("A row", cause) from None
     return count

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.data import gsm8k, hub, tiny
-from amdllm.data.columns import Columns, describe, find_columns
+from amdllm.data.columns import Columns, describe, find_columns, unmapped
 from amdllm.data.formats import SUFFIXES, read_file, suffix_of, unreadable
 from amdllm.data.records import MOST_CHARACTERS, DataError, Reading, Record, UnreachableError, too_large
 from amdllm.data.rows import as_row
@@ -21,7 +21,7 @@ class Source:
     """Iterating gives verl's rows. What the reading found is then in the attributes."""
 
     def __init__(self, name: str, reading: Reading) -> None:
-        self.name, self.reading = name, reading
+        self.name, self.reading = name, unmapped(reading) if name in BUILTIN else reading
         self.notes: dict[str, None] = {}
         self.plain_sources: set[str] = set()  # The `data_source` values of rows that came without a `reward_model`.
         self._sheet: str | None = None
@@ -55,7 +55,7 @@ class Source:
         if not index:
             raise DataError(self.name, "has no rows", "name a file with rows")
         if gsm8k.SOURCE in self.plain_sources:
-            self.note("in GSM8K's form, so the prompts ask for '####' and the number after it is the answer")
+            self.note("GSM8K's form: the answer is the number after '####'")
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -67,6 +67,8 @@ class Source:
             self.note(describe(columns))
 
     def _find_files(self) -> list[Path]:
+        if not self.name:  # As a shell variable that is not set gives. Path would take it for the current folder.
+            raise DataError("A source", "has an empty name", "name a file")
         if self.name.startswith("builtin:"):
             if self.name not in BUILTIN:
                 raise DataError(self.name, "is not built in", f"use one of {', '.join(BUILTIN)}")

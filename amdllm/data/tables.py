@@ -28,7 +28,7 @@ def find_header(first_lines: Sequence[Line], reading: Reading) -> tuple[int, int
 
 def no_header(first_lines: Sequence[Line], reading: Reading, source: str) -> DataError:
     if not first_lines:
-        return DataError(source, "has no rows")
+        return DataError(source, "has no rows", "name a file with rows")
     place, cells = max(first_lines[:5], key=lambda line: sum(map(bool, line[1])))
     return no_column("prompt", [str(cell) for cell in cells if cell], reading.prompt_column, place)
 

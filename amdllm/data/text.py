@@ -12,8 +12,9 @@ from typing import IO, Any
 from amdllm.data.records import MOST_CHARACTERS, DataError, Note, too_large
 
 BLOCK_CHARACTERS = SAMPLE_BYTES = 2**16
-# Typography and the signs of arithmetic, of which the detector takes a few in a line for another encoding's letters.
-_SIGNS = re.compile(rb"[\x80\x85\x91-\x97\xa0\xa2\xa7\xab\xb0\xb2\xb7\xbb\xbc\xbd\xd7\xf7]|[\xa3\xb1\xb3\xbe](?![a-z])")
+# The detector is shown only words, as it takes arithmetic and typography for signs of a wrong encoding.
+# Before a letter, the bytes of £, ± and ³ are more likely Polish letters.
+_SIGNS = re.compile(rb"[ -@\[-`{-\x80\x85\x91-\x97\xa0\xa7\xab\xb0\xb2\xb7\xbb-\xbe\xd7\xf7]+|[\xa3\xb1\xb3](?![a-z])")
 
 
 def open_bytes(path: Path) -> IO[bytes] | Any:
@@ -30,13 +31,17 @@ def open_text(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
 def blocks_of(file: IO[str], path: Path) -> Iterator[str]:
     """Whole lines, many at a time."""
     lines_before = 0
+
+    def place_of(block: str, index: int) -> str:
+        number = lines_before + block.count("\n", 0, index) + 1
+        return f"{path}, line {number}"
+
     while block := file.read(BLOCK_CHARACTERS):
         block += file.readline(MOST_CHARACTERS)
         if "\0" in block:
-            raise _not_text(path)
+            raise _not_text(place_of(block, block.index("\0")))
         if len(block) > MOST_CHARACTERS and not block.endswith("\n"):
-            number = lines_before + block.count("\n") + 1
-            raise too_large(f"{path}, line {number}")
+            raise too_large(place_of(block, len(block)))
         lines_before += block.count("\n")
         yield block.lstrip("\ufeff").replace("\n\ufeff", "\n")  # Files that were joined keep their byte-order marks.
 
@@ -78,12 +83,12 @@ def _check_windows_1252(path: Path, has_utf8: bool) -> None:
                     break
     place = f"{path}, line {first_bad_line}"
     if b"\0" in sample:
-        raise _not_text(path)
+        raise _not_text(place)
     if has_utf8:
         raise DataError(place, "is not UTF-8, though other lines are", "type that line again, or save all as UTF-8")
     if not from_bytes(_SIGNS.sub(b" ", sample), cp_isolation=["cp1252"], preemptive_behaviour=False):
         raise DataError(place, "is not UTF-8, and does not read as Windows-1252", "NAME", option="encoding")
 
 
-def _not_text(path: Path) -> DataError:
-    return DataError(str(path), "is neither text, Parquet nor xlsx", "save it as CSV, JSON Lines, Parquet or xlsx")
+def _not_text(place: str) -> DataError:
+    return DataError(place, "holds a zero byte, so it is not text", "remove it, or save as CSV, JSON, Parquet or xlsx")

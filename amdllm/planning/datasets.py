@@ -135,7 +135,11 @@ def _check_overlong(draft: Draft, dataset: Dataset, positions: int | None) -> No
         dataset.is_known = False
     elif is_filtered and count < dataset.rows:
         dataset.dropped = count
-        draft.advise(f"{message} They are left out, and {dataset.rows:,} remain.", key, mend=mend)
+        message = f"{message} They are left out, and {dataset.rows:,} remain."
+        if room:
+            draft.advise(message, key, mend=room)
+        else:
+            draft.problems.append(warning(message, key, fix="none, or a model with a longer context"))
     elif draft["data.truncation"] == "left" and not draft[FILTER]:
         draft.advise(f"{message} They lose their beginnings.", "data.truncation", mend=mend)
     else:
