@@ -1,56 +1,167 @@
 import json
+import os
+from itertools import chain
 
 import huggingface_hub
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
 from verl.utils.reward_score import default_compute_score
 
-from amdllm.data.gsm8k import INSTRUCTION
-from tests.support.plans import node, plan, refused
+from amdllm.planning import datasets
+from amdllm.planning.cache import remembered
+from tests.data.reading import RECORDS, TABLE, VERL_ROW, rows, saved
+from tests.support.plans import node, plan
 
-RECORDS = [
-    {"question": "Zoë buys 2 bags of 600 nails. How many?", "answer": "2 * 600 = 1,200\n#### 1,200"},
-    {"question": "It was 3 degrees and fell by 5.", "answer": "#### -2"},
-]
-LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
-SMALL = ["+recipe=grpo_tiny", "data.train_batch_size=2"]
-
-
-def train_rows(source):
-    planned = plan(*SMALL, f"data.train_files={source}")
-    planned.refuse_if_broken()
-    return [row for path, rows in planned.datasets.items() if path.name.startswith("train") for row in rows]
+TRAIN, VALIDATION = "data.train_files", "data.val_files"
+FILTER, LENGTH = "data.filter_overlong_prompts", "data.max_prompt_length"
+ROLLOUT_LENGTH = "actor_rollout_ref.rollout.prompt_length"
+# The demo's model makes a token of each word and has 128 positions. Its recipe allows 16 for a prompt.
+SMALL = ["+recipe=grpo_tiny", "data.train_batch_size=2", "actor_rollout_ref.actor.ppo_mini_batch_size=2"]
+SMALL += ["scoring.rehearse=false"]
 
 
-def assert_are_the_records(rows):
-    assert [row["reward_model"]["ground_truth"] for row in rows] == ["1200", "-2"]
-    assert rows[0]["prompt"] == [{"role": "user", "content": f"{RECORDS[0]['question']} {INSTRUCTION}"}]
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One for all tests, so that those with the same words compose them once."""
+    return tmp_path_factory.mktemp("datasets")
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        LINES.encode(),
-        LINES.encode("utf-8-sig"),
-        LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
-        LINES.replace('"question"', '" Question"').strip().encode(),
-    ],
-    ids=["plain", "byte-order mark", "UTF-16 with empty lines", "other spelling"],
-)
-def test_raw_json_lines_become_verls_rows(content, tmp_path):
-    (tmp_path / "raw.jsonl").write_bytes(content)
-    assert_are_the_records(train_rows(tmp_path / "raw.jsonl"))
+def planned(source, *words, **options):
+    return plan(*SMALL, f"{TRAIN}={source}", *words, nodes=[node("cpu")], **options)
+
+
+def only_problem(made):
+    (problem,) = made.problems
+    return problem
+
+
+def prompts_of(folder, *lengths):
+    return saved(folder / "a.csv", "question,answer\n" + "".join(f"{'sky ' * length},blue\n" for length in lengths))
+
+
+def parquet(path, row, schema=None):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * 2, schema), path)
+    return path
+
+
+def test_a_table_is_staged_as_parquet_and_the_plan_says_how_it_was_read(folder):
+    made = planned(saved(folder / "a.csv", "Problem;Solution\na;007\nb;1,000"))
+    train = made.datasets[0]
+    assert not made.problems and made.config.data.train_files == [str(train.target)]
+    assert [row.fields["reward_model"]["ground_truth"] for row in chain(*train.sources())] == ["007", "1,000"]
+    assert "prompts from 'Problem', answers from 'Solution'" in json.dumps(made.as_json()["data"])
+
+
+def test_plain_rows_with_no_reward_named_get_the_maths_scorer(folder):
+    made = planned(prompts_of(folder, 1, 1), "reward.custom_reward_function.path=null")
+    assert "the maths-answer scorer" in made.reward.description
+
+
+def test_the_fix_for_unusual_columns_names_the_key_that_maps_them(folder):
+    path = saved(folder / "a.csv", "task,answer\na,1\nb,2")
+    problem = only_problem(planned(path))
+    assert (problem.keys, problem.fix) == ((TRAIN,), "prepare.prompt_column=NAME")
+    assert not planned(path, "prepare.prompt_column=task").problems
+
+
+def test_raw_parquet_works_under_its_own_prompt_key(folder):
+    pandas.DataFrame(RECORDS).to_parquet(folder / "raw.parquet")
+    made = planned(folder / "raw.parquet", "data.prompt_key=question", f"{LENGTH}=32")
+    first = next(chain(*made.datasets[0].sources())).fields
+    assert not made.problems and first["question"] == [{"role": "user", "content": TABLE[0][0]}]
+
+
+def test_parquet_in_verls_schema_is_left_as_it_is_unless_verl_could_not_join_it(folder):
+    paths = [str(parquet(folder / name, VERL_ROW)) for name in ("a.parquet", "b.parquet")]
+    source = f"[{','.join(paths)}]"
+    assert planned(source).config.data.train_files == paths
+
+    schema = pyarrow.parquet.read_schema(paths[0])
+    parquet(paths[1], VERL_ROW, schema.set(0, pyarrow.field("data_source", pyarrow.large_string())))
+    made = planned(source)
+    assert not made.problems and made.config.data.train_files == [str(made.datasets[0].target)]
+
+    parquet(paths[1], VERL_ROW | {"extra_info": {"index": "four"}})
+    assert "do not fit one table" in only_problem(planned(source)).message
+
+
+def test_a_missing_file_is_an_error_for_a_run_and_a_warning_for_a_dry_plan(folder):
+    (folder / "a.csv").unlink(missing_ok=True)
+    assert only_problem(planned(folder / "a.csv")).severity == "error"
+    assert only_problem(planned(folder / "a.csv", dry=True)).severity == "warning"
+
+
+def test_overlong_prompts_are_refused_and_the_pasted_fix_is_clean(folder):
+    path = prompts_of(folder, 16, 17, 40, 3)
+    problem = only_problem(planned(path))
+    assert problem.severity == "error" and problem.fix == f"{LENGTH}=40"
+    assert "2 of the 4 prompts" in problem.message and f"The longest has 40 ({path}, line 4)" in problem.message
+    assert not planned(path, problem.fix).problems
+
+
+def test_prompts_beyond_the_models_context_are_filtered_by_the_fix_and_counted(folder):
+    path = prompts_of(folder, 16, 17, 200, 3)
+    assert only_problem(planned(path)).fix == f"{FILTER}=true"
+    filtered = planned(path, f"{FILTER}=true")
+    assert not filtered.is_broken and "They are left out, and 2 remain" in only_problem(filtered).message
+    assert filtered.datasets[0].as_json().items() >= {"rows": 2, "left_out": 2}.items()
+
+
+def test_filtering_may_not_leave_too_few_rows_or_none(folder):
+    assert "None would remain" in only_problem(planned(prompts_of(folder, 17, 18), f"{FILTER}=true")).message
+    assert planned(prompts_of(folder, 3, 18), f"{FILTER}=true").is_broken
+    assert "longer context" in only_problem(planned(prompts_of(folder, 200, 200))).fix
+
+
+def test_the_filter_goes_by_the_datas_length_when_the_rollouts_is_longer(folder):
+    made = planned(prompts_of(folder, 3, 3, 20), f"{FILTER}=true", f"{ROLLOUT_LENGTH}=32")
+    assert made.datasets[0].dropped == 1 and only_problem(made).fix == f"{LENGTH}=20"
+
+
+def test_cutting_that_was_asked_for_is_still_reported(folder):
+    problem = only_problem(planned(prompts_of(folder, 3, 20), "data.truncation=left"))
+    assert problem.severity == "warning" and "They lose their beginnings" in problem.message
+
+
+def test_prompts_are_counted_with_the_chat_template_which_may_refuse_one(folder):
+    template = "{{ raise_exception('Too short') if messages[0].content == 'sky' }}say {{ messages[0].content }}"
+    word = f'actor_rollout_ref.model.custom_chat_template="{template}"'
+    assert "The longest has 17" in only_problem(planned(prompts_of(folder, 15, 16), word)).message
+    assert "line 3 is refused by the model's chat" in only_problem(planned(prompts_of(folder, 15, 1), word)).message
+
+
+def test_a_file_is_read_again_only_when_it_has_changed(folder, monkeypatch):
+    path = prompts_of(folder, 3, 20)
+    assert planned(path).is_broken
+    with monkeypatch.context() as patch:
+        patch.setattr(datasets, "survey", lambda *_: pytest.fail("read again"))
+        assert planned(path).is_broken
+
+    before = path.stat()
+    prompts_of(folder, 11, 12)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size and not planned(path).problems
+
+
+def test_a_cache_that_is_damaged_or_cannot_be_written_loses_only_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("AMDLLM_CACHE", str(tmp_path))
+    assert [remembered("subject", lambda: 1), remembered("subject", lambda: 2)] == [1, 1]
+    (entry,) = (tmp_path / "plans").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-2])
+    assert remembered("subject", lambda: 3) == 3
+    monkeypatch.setenv("AMDLLM_CACHE", str(entry))
+    assert remembered("subject", lambda: 4) == 4
 
 
 def test_gsm8k_is_fetched_by_name_and_converted(tmp_path, monkeypatch):
     def download(repository, name, repo_type):
         assert (repository, name, repo_type) == ("openai/gsm8k", "main/train-00000-of-00001.parquet", "dataset")
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "train.parquet")
-        return tmp_path / "train.parquet"
+        return parquet(tmp_path / "train.parquet", {"question": "q", "answer": "#### 1,200"})
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_are_the_records(train_rows("builtin:gsm8k-train"))
+    assert rows("builtin:gsm8k-train")[0]["reward_model"]["ground_truth"] == "1200"
 
 
 def test_without_the_hub_the_refusal_offers_a_file_and_unused_validation_is_not_fetched(monkeypatch):
@@ -58,41 +169,15 @@ def test_without_the_hub_the_refusal_offers_a_file_and_unused_validation_is_not_
         raise ConnectionError("no route")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    words = [*SMALL, "data.val_files=builtin:gsm8k-test"]
-    assert "fix: data.val_files=FILE" in refused(*words)
-    unvalidated = plan(*words, "trainer.val_before_train=false", "trainer.test_freq=-1")
+    words = ["builtin:tiny-train", f"{VALIDATION}=builtin:gsm8k-test"]
+    assert only_problem(planned(*words)).fix == f"{VALIDATION}=FILE"
+    unvalidated = planned(*words, "trainer.val_before_train=false", "trainer.test_freq=-1")
     assert not unvalidated.problems and unvalidated.config.data.val_files == unvalidated.config.data.train_files
 
 
-def test_files_in_verls_schema_are_left_as_they_are(tmp_path):
-    (tmp_path / "raw.jsonl").write_text(LINES)
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(train_rows(tmp_path / "raw.jsonl")), tmp_path / "v.parquet")
-    assert plan(*SMALL, f"data.train_files={tmp_path}/v.parquet").config.data.train_files == f"{tmp_path}/v.parquet"
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", LINES.encode() + b'{"question": "q"}', "a.jsonl, line 3, field 'answer' is missing"),
-        ("a.jsonl", LINES.encode() + b'{"question": "q", "answer": "7"}', "line 3, field 'answer' does not end in"),
-        ("a.jsonl", LINES.encode()[:-9], "line 2 is not JSON"),
-        ("a.jsonl", LINES.encode("cp1252"), "line 1 is not UTF-8"),
-        ("a.jsonl", b"[1]", "not a JSON object"),
-        ("a.jsonl", b"\n", "has no rows"),
-        ("a.jsonl", LINES.encode().splitlines()[0], "fix: data.train_batch_size=1"),
-        ("a.parquet", b"PAR1", "not whole Parquet"),
-        ("a.csv", b"question,answer", "not a .jsonl or .parquet"),
-    ],
-)
-def test_a_bad_file_is_refused_with_its_row_and_field(name, content, message, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    assert message in refused(*SMALL, f"data.train_files={tmp_path / name}", nodes=[node("cpu")])
-
-
 def test_verls_scorer_accepts_every_reference_answer_of_gsm8k(samples):
-    rows = train_rows(f"[{samples}/gsm8k/train.jsonl,{samples}/gsm8k/test.jsonl]")
-    assert len(rows) == 7473 + 1319
-    for row in rows:
-        assert default_compute_score(
-            row["data_source"], row["extra_info"]["answer"], row["reward_model"]["ground_truth"]
-        )
+    read = rows(samples / "gsm8k/train.jsonl") + rows(samples / "gsm8k/test.jsonl")
+    assert len(read) == 7473 + 1319
+    for row in read:
+        truth = row["reward_model"]["ground_truth"]
+        assert default_compute_score(row["data_source"], row["extra_info"]["answer"], truth)
