@@ -32,7 +32,7 @@ def conclusion(response: str) -> str:
 
 
 def final_answer(response: str) -> str:
-    """Of the conclusion: the last \\boxed{}; or else the line after the last #### or 'Answer:'; or else all."""
+    """Of the conclusion: the last \\boxed{}; or else what follows the last #### or 'Answer:'; or else all."""
     response = conclusion(response)
     if (start := response.rfind("\\boxed{")) >= 0:
         start, depth = start + len("\\boxed{"), 1
@@ -41,17 +41,12 @@ def final_answer(response: str) -> str:
             if not depth:
                 return response[start:end]
     *before, last = _MARK.split(response)
-    return unadorned(unadorned(last).partition("\n")[0] if before else response)
-
-
-def unadorned(text: str) -> str:
-    """Without Markdown's bold around it, or a closing full stop."""
-    bare = text.strip().removesuffix(".").strip(f"*{string.whitespace}")
-    return bare.removesuffix(".") or text.strip()
+    line, _, following = last.partition("\n") if before else (last, "", "")
+    return _unadorned(line) or _unadorned(following)
 
 
 def is_among(answer: str, ground_truth: Any) -> bool:
-    return _plain(answer) in map(_plain, accepted(ground_truth))
+    return any(_plain(answer) == (_plain(truth) or truth) for truth in accepted(ground_truth))
 
 
 def accepted(ground_truth: Any) -> list[str]:
@@ -67,6 +62,12 @@ def _captured(match: re.Match[str]) -> str:
 
 def _plain(text: str) -> str:
     """Letter case, runs of spaces, emphasis and a closing full stop make no difference."""
-    text = unadorned(" ".join(unicodedata.normalize("NFC", text).casefold().split()))
+    text = _unadorned(" ".join(unicodedata.normalize("NFC", text).casefold().split()))
     wrapped = _WRAPPED.fullmatch(text)
     return (_captured(wrapped) if wrapped else text).strip().replace("\\%", "%")
+
+
+def _unadorned(text: str) -> str:
+    """Without Markdown's bold around it, or a closing full stop."""
+    edges = string.whitespace + ("*" if "**" in text else "")
+    return text.strip().removesuffix(".").strip(edges).removesuffix(".")

@@ -41,10 +41,10 @@ class Tally:
         reasons = [f"{count} x {cause}" for cause, count in self.causes.most_common(3)]
         if self.lost:
             reasons.append(f"{self.lost} x lost in generation or scoring, for causes that the log gives")
-        unscored = f"{self.causes.total() + self.lost} of {self.expected} answers got no score"
-        fix = "fix: mend the cause, or raise scoring.timeout_s or scoring.max_failed_share"
-        return "\n  ".join(
-            [f"In {self.where}, {unscored}, which is more than {self.most_share * 100:g}%.", *reasons, fix]
+        return (
+            f"In {self.where}, {self.causes.total() + self.lost} of {self.expected} answers got no score, "
+            f"which is more than {self.most_share * 100:g}%: {'; '.join(reasons)}.\n"
+            "  fix: mend the cause, or raise scoring.timeout_s or scoring.max_failed_share"
         )
 
 

@@ -48,7 +48,8 @@ def test_gsm8k_names_a_ground_truth_that_is_no_number():
     [
         ("  new   YORK.\n", "New York", 1),
         ("It is in France.\n**Answer:** Paris", "Paris", 1),
-        ("**Final answer**:\n\nParis\nI hope that helps.", "Paris", 1),
+        ("**Final answer**:\n\nParis", "Paris", 1),
+        ("Answer: Paris\nI hope that helps.", "Paris", 1),
         ("The answer is **Paris**.", "Paris", 1),
         (r"\boxed{\text{Paris}}", "Paris", 1),
         ("<think>Answer: Rome</think><answer>\nParis\n</answer>", "Paris", 1),
@@ -58,6 +59,7 @@ def test_gsm8k_names_a_ground_truth_that_is_no_number():
         ("Answer: Paris\nNo. Answer: Rome", "Paris", 0),
         ("Paris or Rome", "Paris", 0),
         ("7", "007", 0),
+        ("A", "A*", 0),
         ("None", None, 0),
         ("", "", 0),
     ],

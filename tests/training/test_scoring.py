@@ -74,9 +74,8 @@ def test_failed_and_lost_answers_are_counted_up_to_the_share(sample, turns):
 def test_above_the_share_the_run_stops_with_the_causes(sample):
     with pytest.raises(RunFailure) as caught:
         sample([[FAILED, FAILED], [RIGHT, LOST], MIXED, MIXED])
-    first, *causes, _ = str(caught.value).split("\n  ")
-    assert first == "In step 7, 3 of 8 answers got no score, which is more than 25%."
-    assert causes[0] == "2 x no result within 30 s" and causes[1].startswith("1 x lost")
+    expected = "In step 7, 3 of 8 answers got no score, which is more than 25%: 2 x no result within 30 s; 1 x lost"
+    assert str(caught.value).startswith(expected)
 
 
 def test_validation_stops_a_run_only_if_most_of_it_fails(sample):
