@@ -27,18 +27,15 @@ def build_engine(folder, strategy="fsdp2", model_type="language_model", dtype="f
     return built
 
 
-def make_batch(engine, **flags):
-    random = torch.Generator().manual_seed(0)
+def make_batch(engine, lengths=(PROMPTS, RESPONSES), **flags):
+    random, answered = torch.Generator().manual_seed(0), lengths[1]
 
     def nested(make, lengths):
         return torch.nested.as_nested_tensor([make(length) for length in lengths], layout=torch.jagged)
 
-    prompts, responses = (
-        nested(lambda n: torch.randint(2, VOCABULARY, (n,), generator=random), lengths)
-        for lengths in (PROMPTS, RESPONSES)
-    )
+    prompts, responses = (nested(lambda n: torch.randint(2, VOCABULARY, (n,), generator=random), of) for of in lengths)
     sequences = [torch.cat(pair) for pair in zip(prompts.unbind(), responses.unbind(), strict=True)]
-    mask = nested(lambda n: torch.ones(n, dtype=torch.long), RESPONSES)
+    mask = nested(lambda n: torch.ones(n, dtype=torch.long), answered)
     tensors = {
         "prompts": prompts,
         "responses": responses,
@@ -46,8 +43,8 @@ def make_batch(engine, **flags):
         "position_ids": nested(torch.arange, map(len, sequences)),
         "response_mask": mask,
         "loss_mask": mask,
-        "old_log_probs": nested(lambda n: torch.full((n,), -6.0), RESPONSES),
-        "advantages": nested(lambda n: torch.randn(n, generator=random), RESPONSES),
+        "old_log_probs": nested(lambda n: torch.full((n,), -6.0), answered),
+        "advantages": nested(lambda n: torch.randn(n, generator=random), answered),
     }
     settings = {
         "temperature": TEMPERATURE,
@@ -55,7 +52,7 @@ def make_batch(engine, **flags):
         "use_fused_kernels": engine.model_config.use_fused_kernels,
         "use_dynamic_bsz": False,
         "micro_batch_size_per_gpu": 2,
-        "global_batch_size": len(PROMPTS),
+        "global_batch_size": len(answered),
         "calculate_entropy": True,
     }
     return tu.get_tensordict(tensors, settings | flags)
@@ -70,12 +67,13 @@ def infer(engine, **flags):
     return {name: no_padding_2_padding(value.cpu(), batch)[real].float() for name, value in outputs.items()}
 
 
-def train_step(engine):
+def train_step(engine, **batch):
     """Returns the norm of the gradient. The ratio is never clipped, as rounding could put a token on either side."""
     unclipped = {"clip_ratio_low": 1.0, "clip_ratio_high": 1e3, "clip_ratio_c": 1e3}
     config = FSDPActorConfig(rollout_n=1, ppo_micro_batch_size_per_gpu=2, entropy_coeff=0.1, **unclipped)
     with engine.train_mode():
-        return engine.train_batch(make_batch(engine), partial(ppo_loss, config=config))["metrics"]["grad_norm"]
+        outputs = engine.train_batch(make_batch(engine, **batch), partial(ppo_loss, config=config))
+    return outputs["metrics"]["grad_norm"]
 
 
 @torch.no_grad()

@@ -1,10 +1,13 @@
 """Plans for machines that the tests describe. Nothing here runs on, or reports as, that hardware."""
 
-from functools import cache
+import pickle
+import re
+import shlex
+from unittest import mock
 
 import pytest
 
-from amdllm.config.compose import compose_job
+from amdllm.config import compose
 from amdllm.hardware.node import Node
 from amdllm.planning.plan import make_plan
 from amdllm.problems import Refusal
@@ -14,6 +17,7 @@ VERSIONS = {"python": "3.12.3", "torch": "2.12.0", "verl": "0.9.0", "ray": "2.58
 # What keeps a GPU recipe away from the hub.
 DATA = [f"data.train_files={sums(2048)}", f"data.val_files={sums(8)}"]
 OFFLINE = [f"model={described_model()}", *DATA]
+_STOCK = {}
 
 
 def node(platform="mi300x", gpus=8, env=None, versions=None, **fields):
@@ -29,10 +33,17 @@ def cluster(count, gpus=8, **fields):
     return [node(name=f"node{index}", ray_id=f"id{index}", **fields) for index in range(count)]
 
 
-@cache
 def composed(*words):
-    """Composing takes a second, and planning changes only a copy."""
-    return compose_job(words)
+    """Hydra's part takes half a second, and is the same for most jobs."""
+
+    def remembered(*choices):
+        if repr(choices) not in _STOCK:
+            _STOCK[repr(choices)] = pickle.dumps(by_hydra(*choices))
+        return pickle.loads(_STOCK[repr(choices)])
+
+    by_hydra = compose._compose
+    with mock.patch.object(compose, "_compose", remembered):
+        return compose.compose_job(words)
 
 
 def plan(*words, nodes=None, shell=None, dry=False):
@@ -41,6 +52,24 @@ def plan(*words, nodes=None, shell=None, dry=False):
 
 def qwen_plan(*words, **options):
     return plan("+recipe=grpo_qwen", *OFFLINE, *words, **options)
+
+
+def spelt_out(text):
+    """Words in which `actor_rollout_ref.` is left out."""
+    return [re.sub(r"^([+~]*)(actor|rollout|ref|model)\.", r"\1actor_rollout_ref.\2.", word) for word in text.split()]
+
+
+# GRPO on 8 GPUs, with every size given. verl's own validation accepts most ways of breaking it.
+BASE = OFFLINE + spelt_out("""
+    algorithm.adv_estimator=grpo rollout.name=vllm trainer.n_gpus_per_node=8 trainer.nnodes=1 data.train_batch_size=256
+    rollout.n=5 actor.ppo_mini_batch_size=64 actor.ppo_micro_batch_size_per_gpu=4
+    rollout.log_prob_micro_batch_size_per_gpu=4
+""")
+
+
+def fixes(planned, severity="error"):
+    """The words that a shell makes of them."""
+    return [word for problem in planned.problems if problem.severity == severity for word in shlex.split(problem.fix)]
 
 
 def refused(*words, **options):

@@ -8,7 +8,7 @@ from amdllm.models.size import ModelSize
 from amdllm.planning.batches import MICRO_BATCH
 from amdllm.planning.draft import ACTOR, MODEL, REFERENCE, ROLLOUT
 from amdllm.planning.lengths import BUDGET, CONTEXT, CRITIC_BUDGET
-from amdllm.planning.parallel import FSDP, TP
+from amdllm.planning.parallel import EP, FSDP, TP
 
 Parts = dict[str, int]
 Settings = Callable[[str], Any]
@@ -78,9 +78,7 @@ class _Rollout:
     def __init__(self, load: Load, settings: Settings) -> None:
         size, self.value_bytes = load.sizes[ACTOR], _bytes_of(settings(f"{ROLLOUT}.dtype"))
         weight_bytes = 1 if settings(f"{ROLLOUT}.quantization") else self.value_bytes
-        self.weights = (
-            size.parameters() * weight_bytes // max(settings(TP), settings(f"{ROLLOUT}.expert_parallel_size"))
-        )
+        self.weights = size.parameters() * weight_bytes // max(settings(TP), settings(EP))
         self.working = ROLLOUT_WORKING_BYTES + 3 * 4 * settings(f"{ROLLOUT}.max_num_seqs") * size.vocabulary
         self.cache = int(settings(SHARE) * load.gpu_bytes) - self.weights - self.working
 
@@ -113,30 +111,30 @@ class _Engine:
 
     def forward(self, batched_by: str) -> Parts:
         tokens = self._tokens(batched_by)
-        activations = max(tokens * self.size.working_bytes(self.value_bytes), self._head(tokens))
+        head = self._head(tokens, with_entropy=batched_by == ROLLOUT)
+        activations = max(tokens * self.size.working_bytes(self.value_bytes), head)
         return {"reference" if self.role == REFERENCE else "gathered": self._gathered(), "activations": activations}
 
     def update(self) -> Parts:
-        """The larger of the backward pass and the optimizer's step."""
+        """The largest of the backward pass's start, its end and the optimizer's step."""
         size, tokens = self.size, self._tokens(self.role)
-        saved = size.saved_bytes(self.value_bytes)
+        saved, in_flight = size.saved_bytes(self.value_bytes), 2 * size.active_width * self.value_bytes
         if self.settings(f"{MODELS[self.role]}.enable_gradient_checkpointing"):
-            kept, in_layer = (
-                size.layers * size.hidden * self.value_bytes,
-                saved + 2 * size.active_width * self.value_bytes,
-            )
+            kept, in_layer = size.layers * size.hidden * self.value_bytes, saved + in_flight
         else:
-            kept, in_layer = size.layers * saved, 2 * size.active_width * self.value_bytes
+            kept, in_layer = size.layers * saved, in_flight
         gradients = 0 if self.on_host else self._sharded(self.trained)
         # A unit's whole gradient exists in the compute type, and once more in float32 while it is reduced.
-        unit = max(self.root_parameters, size.layer_parameters) if self.trained == self.parameters else 0
-        backward = {
-            "gradients": gradients + unit * (self.value_bytes + 4),
+        layer, root = (size.layer_parameters, self.root_parameters) if self.trained == self.parameters else (0, 0)
+        head = self._head(tokens, with_entropy=bool(self.settings(f"{ACTOR}.entropy_coeff")))
+        start = {
+            "gradients": gradients + layer * (self.value_bytes + 4) + root * self.value_bytes,
             "gathered": self._gathered(),
-            "activations": tokens * kept + max(tokens * in_layer, self._head(tokens)),
+            "activations": tokens * kept + max(tokens * in_layer, head),
         }
+        end = {"gradients": gradients + root * (self.value_bytes + 4), "gathered": self._gathered()}
         step = {"gradients": gradients, "optimizer": gradients}  # AdamW takes the roots of all its variances at once.
-        return max(backward, step, key=lambda parts: sum(parts.values()))
+        return max(start, end, step, key=lambda parts: sum(parts.values()))
 
     def export(self) -> Parts:
         """FSDP1's state dict is a copy. The largest tensor is gathered whole, beside verl's bucket."""
@@ -164,13 +162,11 @@ class _Engine:
             return int(min(self.settings(BUDGET[batched_by]) or CRITIC_BUDGET, load.shares[batched_by] * each))
         return int(self.settings(MICRO_BATCH[batched_by]) * each)
 
-    def _head(self, tokens: int) -> int:
-        """verl's own path holds the logits, their scaled copy, and a softmax or a gradient in float32."""
+    def _head(self, tokens: int, with_entropy: bool) -> int:
+        """verl's own path holds the logits, their scaled copy and their gradient, or a softmax in float32."""
         logits, hidden = tokens * self.size.vocabulary, tokens * self.size.hidden * (4 + 3 * self.value_bytes)
         if self.role == "critic":
             return hidden
-        return hidden + (
-            2 * min(logits, HEAD_SLICE) * self.value_bytes
-            if self.load.fused_head
-            else logits * (4 + 2 * self.value_bytes)
-        )
+        if self.load.fused_head:
+            return hidden + 2 * min(logits, HEAD_SLICE) * self.value_bytes
+        return hidden + logits * (2 * self.value_bytes + (4 if with_entropy else self.value_bytes))

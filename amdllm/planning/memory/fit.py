@@ -15,8 +15,6 @@ from amdllm.planning.memory.search import Changes, Search, fits
 from amdllm.planning.site import Site
 from amdllm.problems import error
 
-AIM = 0.85  # Derived settings leave the rest of a GPU to fragmentation and to the estimate's own error.
-
 
 @dataclass(frozen=True)
 class Memory:
@@ -73,27 +71,32 @@ def _load(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Load | None:
 
 
 def _fit(draft: Draft, load: Load) -> None:
-    settings: Settings = cache(draft.__getitem__)
-    search = Search(load, settings, lambda key: not draft.is_given(key), _rollout_sizes(draft, load))
+    settings, sizes = cache(draft.__getitem__), _rollout_sizes(draft, load)
 
     def best(gives_way: bool) -> Changes | None:
-        return search.best(AIM * load.gpu_bytes, gives_way) or search.best(load.gpu_bytes, gives_way)
+        return Search(load, settings, lambda key: not draft.is_given(key), gives_way, sizes).best()
 
     if changes := best(gives_way=False):
-        for key in sorted(changes, key=lambda key: not key.startswith(ACTOR)):  # Others follow the actor's.
-            draft.derive(key, changes[key], f"From the memory estimate, for a GPU of {load.gpu_bytes / GIB:.0f} GiB.")
+        _derive(draft, changes, load)
         return
     message, changes = _shortage(load, settings), best(gives_way=True)
     if changes is None:
         fix = f"use more GPUs, LoRA ({MODEL}.lora_rank=32) or shorter sequences; memory.check=false tries all the same"
         draft.problems.append(error(f"{message} No setting brings it within the GPU.", NODES, GPUS, fix=fix))
         return
-    mend = {key: value for key, value in changes.items() if value != settings(key)}
+    moved = {key: value for key, value in changes.items() if value != settings(key)}
+    mend = {key: value for key, value in moved.items() if draft.is_given(key) or key == parallel.TP}
     shorter = replace(load, sequence_tokens=(load.sequence_tokens + 1) // 2)
-    if fits(shorter, settings, load.gpu_bytes):
+    if fits(shorter, settings):
         draft.advise(f"{message} It fits while sequences average half of their limit.", *mend, mend=mend)
     else:
         draft.reject(message, *mend, mend=mend)
+        _derive(draft, changes, load)
+
+
+def _derive(draft: Draft, changes: Changes, load: Load) -> None:
+    for key in sorted(changes, key=lambda key: not key.startswith(ACTOR)):  # Others follow the actor's.
+        draft.derive(key, changes[key], f"From the memory estimate, for a GPU of {load.gpu_bytes / GIB:.0f} GiB.")
 
 
 def _rollout_sizes(draft: Draft, load: Load) -> list[int]:
@@ -109,9 +112,7 @@ def _shortage(load: Load, settings: Settings) -> str:
     peak, phase = memory.peak
     if peak <= load.gpu_bytes:
         short = cache_shortfall(load, settings) / GIB
-        return (
-            f"By the estimate, the rollout's share of a GPU is {short:.1f} GiB short of its weights and one sequence."
-        )
+        return f"By the estimate, the rollout's share is {short:.1f} GiB too small for its weights and one sequence."
     largest = sorted(memory.phases[phase].items(), key=lambda part: -part[1])[:4]
     parts = ", ".join(f"{name} {size / GIB:.0f}" for name, size in largest)
     return f"By the estimate, '{phase}' needs {peak / GIB:.0f} GiB of a GPU's {load.gpu_bytes / GIB:.0f} ({parts})."

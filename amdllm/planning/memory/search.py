@@ -1,7 +1,9 @@
 """The fastest settings that fit, among those that may be changed."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -13,66 +15,74 @@ from amdllm.planning.parallel import FSDP, TP
 
 Changes = dict[str, Any]
 
+# Each phase stays within the first of these shares of a GPU that it can. The rest is for fragmentation and error.
+AIMS = (0.85, 0.92, 1.0)
 BUDGETS = (131072, 98304, 65536, 49152, 32768, 24576, 16384, 12288, 8192, 6144, 4096, 2048, 1024)
-EFFICIENT_TOKENS = 8192  # A smaller micro-batch is taken to cost more than checkpointing or offload would.
+EFFICIENT_TOKENS = 8192  # In a micro-batch.
 PHASES = {ACTOR: ["update"], ROLLOUT: ["log_prob"], REFERENCE: ["reference"], "critic": ["values", "update_critic"]}
-# From the cheapest to the dearest.
-SWITCHES = (
-    lambda role: f"{MODELS[role]}.enable_gradient_checkpointing",
-    lambda role: f"{FSDP[role]}.optimizer_offload",
-    lambda role: f"{FSDP[role]}.param_offload",
-)
 
 
-def fits(load: Load, settings: Settings, limit: float) -> bool:
-    return not cache_shortfall(load, settings) and all(
-        sum(p.values()) <= limit for p in estimate(load, settings).values()
-    )
+def fits(load: Load, settings: Settings) -> bool:
+    peak = max(sum(parts.values()) for parts in estimate(load, settings).values())
+    return peak <= load.gpu_bytes and not cache_shortfall(load, settings)
 
 
-def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    return lambda key: changes[key] if key in changes else settings(key)
-
-
+@dataclass
 class Search:
     """A free key takes its best value. With `gives_way`, the others can move too, but only towards less memory."""
 
-    def __init__(self, load: Load, settings: Settings, is_free: Callable[[str], bool], rollout_sizes: Sequence[int]):
-        self.load, self.settings, self.is_free, self.rollout_sizes = load, settings, is_free, rollout_sizes
+    load: Load
+    settings: Settings
+    is_free: Callable[[str], bool]
+    gives_way: bool
+    rollout_sizes: Sequence[int]
 
-    def best(self, limit: float, gives_way: bool) -> Changes | None:
-        for least_tokens in (EFFICIENT_TOKENS, 0):
-            for switches in self._switches(gives_way):
-                batches = self._batches(switches, limit, least_tokens, gives_way)
-                for rollout in self._rollouts(gives_way) if batches is not None else ():
-                    if fits(self.load, changed(self.settings, changes := switches | (batches or {}) | rollout), limit):
-                        return changes
+    def best(self) -> Changes | None:
+        """Checkpointing and offload come first, then a smaller KV cache, and last a micro-batch that idles the GPU."""
+        limits, share = self._limits(), self.settings(SHARE)
+        for least_tokens, least_share in ((EFFICIENT_TOKENS, share), (EFFICIENT_TOKENS, 0), (0, 0)) if limits else ():
+            rollouts = [rollout for rollout in self._rollouts if rollout[SHARE] >= least_share]
+            for switches, rollout in product(self._switches, rollouts):
+                changes = self._with_batches(switches | rollout, limits, least_tokens)
+                if changes is not None:
+                    return changes
         return None
 
-    def _switches(self, gives_way: bool) -> Iterator[Changes]:
-        trained = [role for role in ("critic", ACTOR) if role in self.load.sizes]
-        keys = [switch(role) for switch in reversed(SWITCHES) for role in reversed(trained)]
+    def _totals(self, changes: Mapping[str, Any]) -> dict[str, int]:
+        return {phase: sum(parts.values()) for phase, parts in estimate(self.load, self._changed(changes)).items()}
 
-        def values(key: str) -> list[bool]:
-            now = bool(self.settings(key))
-            return [False, True] if self.is_free(key) or (gives_way and not now) else [now]
+    def _changed(self, changes: Mapping[str, Any]) -> Settings:
+        return lambda key: changes[key] if key in changes else self.settings(key)
 
-        return (dict(zip(keys, chosen, strict=True)) for chosen in product(*map(values, keys)))
+    def _limits(self) -> dict[str, float]:
+        """By phase. There are none if even the thriftiest settings do not fit."""
+        thriftiest = self._switches[-1] | self._smallest_batches(least_tokens=0)
+        least = min((self._totals(thriftiest | rollout) for rollout in self._rollouts), key=_sum, default={})
+        aims = [aim * self.load.gpu_bytes for aim in AIMS]
+        if any(size > aims[-1] for size in least.values()):
+            return {}
+        return {phase: next(aim for aim in aims if size <= aim) for phase, size in least.items()}
 
-    def _batches(self, switches: Changes, limit: float, least_tokens: int, gives_way: bool) -> Changes | None:
+    def _with_batches(self, changes: Changes, limits: Mapping[str, float], least_tokens: int) -> Changes | None:
         """The passes do not meet, so each gets the largest micro-batch that fits its own phases."""
-        chosen = {}
-        for role in self.load.shares:
-            key, sizes = self._sizes(role, least_tokens, gives_way)
-            phases = (estimate(self.load, changed(self.settings, switches | {key: size})) for size in sizes)
-            fitting = (all(sum(found.get(name, {}).values()) <= limit for name in PHASES[role]) for found in phases)
-            size = next((size for size, is_within in zip(sizes, fitting, strict=True) if is_within), None)
-            if size is None:
-                return None
-            chosen[key] = size
-        return chosen
 
-    def _sizes(self, role: str, least_tokens: int, gives_way: bool) -> tuple[str, list[int]]:
+        def is_within(batches: Changes, phases: Sequence[str]) -> bool:
+            totals = self._totals(changes | batches)
+            return all(totals[phase] <= limits[phase] for phase in phases)
+
+        batches = self._smallest_batches(least_tokens)
+        if not is_within(batches, list(limits)):
+            return None
+        for role in self.load.shares:
+            key, sizes = self._sizes(role, least_tokens)
+            batches[key] = next(size for size in sizes if is_within(batches | {key: size}, PHASES[role]))
+        return changes | batches
+
+    def _smallest_batches(self, least_tokens: int) -> Changes:
+        return {key: sizes[-1] for key, sizes in (self._sizes(role, least_tokens) for role in self.load.shares)}
+
+    def _sizes(self, role: str, least_tokens: int) -> tuple[str, list[int]]:
+        """A pass's key, and its values from the largest down."""
         load = self.load
         each = math.ceil(load.sequence_tokens / load.sequence_shards[role])
         if load.is_dynamic[role]:
@@ -85,16 +95,39 @@ class Search:
             key, unit, ladder = MICRO_BATCH[role], each, divisors(load.shares[role])[::-1]
             now = self.settings(key)
         if not (self.is_free(key) and load.is_dynamic[role]):
-            ladder = [now] + [size for size in ladder if size < now and (gives_way or self.is_free(key))]
+            ladder = [now] + [size for size in ladder if size < now and self._may_change(key)]
         return key, [size for size in ladder if size * unit >= min(least_tokens, ladder[0] * unit)]
 
-    def _rollouts(self, gives_way: bool) -> Iterator[Changes]:
-        """A shorter context costs nothing, then comes the nearest share of the GPU, and then more GPUs."""
+    def _may_change(self, key: str) -> bool:
+        return self.gives_way or self.is_free(key)
 
-        def options(key: str, others: Sequence[Any]) -> list[Any]:
-            return [self.settings(key), *(others if gives_way or self.is_free(key) else ())]
+    @cached_property
+    def _switches(self) -> list[Changes]:
+        """From the fastest to the thriftiest."""
 
-        shares = sorted((step / 20 for step in range(2, 19)), key=lambda share: abs(share - self.settings(SHARE)))
-        larger = [size for size in self.rollout_sizes if size > self.settings(TP) and gives_way]
-        choices = [self.settings(TP), *larger], options(SHARE, shares), options(CONTEXT, [self.load.sequence_tokens])
-        return (dict(zip((TP, SHARE, CONTEXT), values, strict=True)) for values in product(*choices))
+        def values(key: str) -> list[bool]:
+            now = bool(self.settings(key))
+            return [False, True] if self.is_free(key) or (self.gives_way and not now) else [now]
+
+        trained = [role for role in (ACTOR, "critic") if role in self.load.sizes]
+        keys = [f"{FSDP[role]}.{state}_offload" for state in ("param", "optimizer") for role in trained]
+        keys += [f"{MODELS[role]}.enable_gradient_checkpointing" for role in trained]
+        return [dict(zip(keys, chosen, strict=True)) for chosen in product(*map(values, keys))]
+
+    @cached_property
+    def _rollouts(self) -> list[Changes]:
+        """Those with which vLLM starts. A shorter context is free, then comes the nearest share, and then more GPUs."""
+        tp, share, context = map(self.settings, (TP, SHARE, CONTEXT))
+        sizes = [tp, *(size for size in self.rollout_sizes if size > tp and self.gives_way)]
+        steps = [step / 20 for step in range(2, 19)] if self._may_change(SHARE) else []
+        shares = sorted({share, *steps}, key=lambda other: (abs(other - share), other))
+        contexts = [context, self.load.sequence_tokens] if self._may_change(CONTEXT) else [context]
+        found = []
+        for size, share in product(sizes, shares):
+            options = ({TP: size, SHARE: share, CONTEXT: tokens} for tokens in contexts)
+            found += [option for option in options if not cache_shortfall(self.load, self._changed(option))][:1]
+        return found
+
+
+def _sum(totals: Mapping[str, int]) -> int:
+    return sum(totals.values())

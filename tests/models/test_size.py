@@ -1,0 +1,46 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from amdllm.models.size import model_size
+from amdllm.models.support import ARCHITECTURES
+from tests.support.models import PARTICULARS, SMALL
+
+PUBLISHED = [
+    "Qwen--Qwen3-8B",
+    "Qwen--Qwen3-30B-A3B",
+    "deepseek-ai--DeepSeek-V3",
+    "ibm-granite--granite-3.1-1b-a400m-instruct",
+    "mistralai--Mixtral-8x7B-v0.1",
+    "openai--gpt-oss-20b",
+]
+
+
+def counted_by_transformers(config):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config).num_parameters()
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_parameters_are_counted_as_transformers_builds_them(family):
+    config = AutoConfig.for_model(family, **SMALL | PARTICULARS.get(family, {}))
+    assert model_size(config.to_dict()).parameters() == pytest.approx(counted_by_transformers(config), rel=0.01)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_so_are_those_of_published_models(name, samples):
+    written = json.loads((samples / "hf_configs" / f"{name}.json").read_text())
+    config = AutoConfig.for_model(**{key: value for key, value in written.items() if key != "quantization_config"})
+    assert model_size(written).parameters() == pytest.approx(counted_by_transformers(config), rel=0.002)
+
+
+def test_the_cache_splits_over_no_more_ranks_than_it_has_heads():
+    size = model_size(SMALL)
+    assert [size.cache_bytes(ranks, value_bytes=2) for ranks in (1, 2, 4)] == [1024 // n for n in (2, 4, 4)]
+
+
+def test_a_missing_size_is_named():
+    with pytest.raises(LookupError, match="vocab_size"):
+        model_size(SMALL | {"vocab_size": None})

@@ -1,0 +1,103 @@
+"""What the estimate derives and refuses. tests/training/test_memory_use.py compares it with real tensors."""
+
+import pytest
+
+from tests.support.inputs import described_model
+from tests.support.plans import OFFLINE, fixes, node, plan, spelt_out
+
+GIB, PARAMETERS = 2**30, 7_615_616_512  # Qwen2-7B's.
+JOB = "algorithm.adv_estimator=grpo rollout.n=8 data.max_response_length=3584"
+CHECKPOINTING = "model.enable_gradient_checkpointing"
+
+
+def planned(words="", *more, platform="mi300x", gpus=8, gib=None):
+    machine = node(platform, gpus, gpu_bytes=gib and gib * GIB)
+    return plan(*OFFLINE, *spelt_out(f"{JOB} {words}"), *more, nodes=[machine])
+
+
+def choices(found):
+    roles = found.config.actor_rollout_ref
+    offloads = roles.actor.fsdp_config.optimizer_offload, roles.actor.fsdp_config.param_offload
+    return roles.actor.ppo_max_token_len_per_gpu, roles.model.enable_gradient_checkpointing, *offloads
+
+
+def test_each_phase_holds_its_own_parts():
+    phases = planned("algorithm.adv_estimator=gae actor.use_kl_loss=true").memory.phases
+    assert list(phases) == ["generate", "log_prob", "reference", "values", "update_critic", "update", "weight_sync"]
+    generate = phases["generate"]
+    assert generate["weights"] == pytest.approx(4 * PARAMETERS / 8, rel=1e-3)
+    assert generate["optimizer"] == 2 * generate["weights"]
+    assert generate["critic"] == pytest.approx(12 * (PARAMETERS - 152064 * 3584) / 8, rel=1e-3)
+    assert generate["rollout"] + generate["kv_cache"] == 96 * GIB
+    assert [name for name, parts in phases.items() if "kv_cache" in parts] == ["generate"]
+    assert [name for name, parts in phases.items() if "reference" in parts] == ["reference"]
+
+
+def test_a_rollout_that_never_sleeps_counts_in_every_phase():
+    assert all("kv_cache" in parts for parts in planned("rollout.free_cache_engine=false").memory.phases.values())
+
+
+def test_lora_trains_few_weights_and_needs_no_reference_of_its_own():
+    phases = planned("model.lora_rank=32 actor.use_kl_loss=true").memory.phases
+    assert phases["update"]["optimizer"] < 0.05 * phases["update"]["weights"] and "reference" not in phases
+
+
+def test_a_larger_card_gets_faster_settings_and_is_used():
+    large, usual, small = planned(platform="mi355x"), planned(), planned(platform="cuda", gpus=4, gib=56)
+    assert choices(large) == (32768, False, False, False)
+    assert choices(usual) == (16384, False, False, False)
+    assert choices(small) == (16384, True, True, False)
+    for found in (large, usual, small):
+        assert found.problems == [] and 0.6 < found.memory.peak[0] / found.memory.gpu_bytes <= 0.85
+    assert any("memory estimate, for a GPU of 192 GiB" in derived.reason for derived in usual.derived)
+
+
+def test_a_large_share_for_the_rollout_does_not_take_the_margin_from_the_update():
+    found = planned("rollout.gpu_memory_utilization=0.9")
+    totals = {phase: sum(parts.values()) / found.memory.gpu_bytes for phase, parts in found.memory.phases.items()}
+    assert found.problems == [] and totals.pop("generate") > 0.9 and max(totals.values()) <= 0.85
+
+
+def test_what_the_user_sets_stays_and_the_rest_follows():
+    assert choices(planned(f"{CHECKPOINTING}=true")) == (131072, True, False, False)
+    assert choices(planned("actor.ppo_max_token_len_per_gpu=65536")) == (65536, True, False, False)
+    assert choices(planned("memory.check=false")) == (16384, True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("words", "message", "fix"),
+    [
+        (
+            f"actor.ppo_micro_batch_size_per_gpu=64 {CHECKPOINTING}=false",
+            "'update' needs",
+            "actor.ppo_micro_batch_size_per_gpu=4",
+        ),
+        ("rollout.gpu_memory_utilization=0.03", "too small for its weights", "rollout.gpu_memory_utilization=0.1"),
+        ("rollout.gpu_memory_utilization=1.0", "'generate' needs", "rollout.gpu_memory_utilization=0.75"),
+    ],
+)
+def test_what_does_not_fit_gets_the_cheapest_change_that_does(words, message, fix):
+    broken = planned(words)
+    assert message in broken.problems[0].message and fixes(broken) == spelt_out(fix)
+    mended = planned(words, *fixes(broken))
+    assert mended.problems == [] and mended.memory.peak[0] <= mended.memory.gpu_bytes
+
+
+def test_what_fits_only_while_answers_are_short_gets_a_warning():
+    (problem,) = planned(f"actor.ppo_micro_batch_size_per_gpu=8 {CHECKPOINTING}=false").problems
+    assert problem.severity == "warning" and "average half of their limit" in problem.message
+
+
+def test_what_cannot_fit_is_refused_unless_the_check_is_off():
+    large = f"model={described_model('Qwen3-30B-A3B')}"
+    (problem,) = planned(large, gpus=2).problems
+    assert problem.severity == "error" and "LoRA" in problem.fix
+    assert not planned(f"{large} model.lora_rank=32", gpus=2).is_broken
+    assert not planned(f"{large} memory.check=false", gpus=2).is_broken
+
+
+def test_an_estimate_that_cannot_be_made_is_reported_as_skipped():
+    unknown, megatron = planned(platform="cuda"), planned("model_engine=megatron")
+    assert unknown.memory is megatron.memory is None
+    assert "size of the GPU" in unknown.problems[0].message and "FSDP only" in megatron.problems[0].message
+    assert planned("memory.gpu_gib=141", platform="cuda").as_json()["memory"]["gpu_gib"] == 141
