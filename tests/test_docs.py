@@ -1,12 +1,13 @@
 import re
 import runpy
+import shlex
 
-from amdllm.config.compose import compose_job
 from amdllm.config.schema import own_defaults
 from amdllm.config.shipped import RECIPES
 from amdllm.config.trees import flatten
 from amdllm.models.support import ARCHITECTURES
 from tests.support.commands import REPOSITORY
+from tests.support.plans import composed
 
 DOCS = REPOSITORY / "docs"
 
@@ -17,15 +18,11 @@ def test_the_table_of_workarounds_is_current():
 
 def test_every_key_recipe_and_architecture_is_documented():
     keys = flatten(own_defaults())
-    expected = {
-        "configuration.md": [key for key in keys if not key.startswith(("workarounds.", "tune.", "ab."))],
-        "tuning.md": [key for key in keys if key.startswith("tune.")],
-        "tuned-files.md": [key for key in keys if key.startswith("ab.")],
-        "recipes.md": [path.stem for path in RECIPES.glob("*.yaml")],
-        "tuned-path.md": ARCHITECTURES,
-    }
-    for page, names in expected.items():
-        assert [name for name in names if f"`{name}`" not in (DOCS / page).read_text()] == []
+    pages = {"tune": "tuning", "ab": "tuned-files", "prepare": "data", "scoring": "rewards", "memory": "plan"}
+    expected = [(pages.get(key.partition(".")[0], "configuration"), key) for key in keys if "workarounds." not in key]
+    expected += [("recipes", path.stem) for path in RECIPES.glob("*.yaml")]
+    expected += [("tuned-path", name) for name in ARCHITECTURES]
+    assert [name for page, name in expected if f"`{name}`" not in (DOCS / f"{page}.md").read_text()] == []
 
 
 def test_every_command_shown_composes():
@@ -33,4 +30,4 @@ def test_every_command_shown_composes():
     commands = re.findall(r"amdllm[. ](?:train|plan|tune|ab) ((?:\+recipe|model)=[^`#\n]*)", text)
     assert len(commands) > 5
     for words in commands:
-        assert compose_job(words.split()).config.model
+        assert (job := composed(*shlex.split(words))).config.model and not job.strays

@@ -1,5 +1,8 @@
 """The shipped recipes, and AMD's published command line, against verl itself."""
 
+import json
+from pathlib import Path
+
 import hydra
 import pytest
 from omegaconf import OmegaConf
@@ -8,40 +11,37 @@ from verl.utils.config import omega_conf_to_dataclass
 from amdllm.config.schema import own_defaults
 from amdllm.config.shipped import RECIPES
 from amdllm.config.trees import flatten
+from amdllm.hardware.devices import INSTINCT_GIB
+from amdllm.models.tiny_design import CONFIG
 from amdllm.training.trainer import refuse_if_verl_objects
-from tests.support.plans import OFFLINE, cluster, node, plan, qwen_plan, refused
+from tests.support.commands import run
+from tests.support.inputs import described_model, sums
+from tests.support.plans import DATA, OFFLINE, cluster, composed, node, plan, qwen_plan, refused
 from tests.support.published import AMD_GRPO
+from tests.support.verl_rules import broken_rules
 
 NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml"))
 ON_CPU = ["grpo_smollm", "grpo_tiny", "ppo_tiny"]
-MACHINES = {"1": [node(gpus=1)], "3": [node(gpus=3)], "8": [node("mi355x")], "4x8": cluster(4)}
+MACHINES = {"1": [node("mi355x", 1)], "3": [node("mi355x", 3)], "4x8": cluster(4)}
 
 
-@pytest.fixture(scope="module")
-def offline(tmp_path_factory):
-    """verl opens the critic's config and tokenizer to validate."""
-    from tests.support.models import write_random_model
-
-    folder = tmp_path_factory.mktemp("model")
-    write_random_model(folder, "llama")
-    return [*OFFLINE, f"model={folder}"]
+def offline(name):
+    """The recipe, with the sizes of its own model and with as many rows as it needs."""
+    model = composed(f"+recipe={name}").config.model
+    inputs = [] if model == "builtin:tiny" else [f"model={described_model(Path(model).name)}", *DATA]
+    return [f"+recipe={name}", *inputs]
 
 
 def assert_verl_would_run(planned):
-    config, roles = planned.config, planned.config.actor_rollout_ref
+    config = planned.config
     assert not planned.is_broken, planned.problems
-    refuse_if_verl_objects(config)
-    rollout = omega_conf_to_dataclass(roles.rollout)
-    # What verl's validation leaves to the first step.
-    ranks = config.trainer.nnodes * config.trainer.n_gpus_per_node
-    share, remainder = divmod(roles.actor.ppo_mini_batch_size * rollout.n, ranks)
-    assert remainder == ranks % rollout.tensor_model_parallel_size == 0
-    assert config.data.train_batch_size % roles.actor.ppo_mini_batch_size == 0
-    if roles.actor.use_dynamic_bsz:
-        assert roles.actor.ppo_max_token_len_per_gpu >= config.data.max_prompt_length + config.data.max_response_length
-    else:
-        sizes = [roles.rollout.log_prob_micro_batch_size_per_gpu, roles.ref.log_prob_micro_batch_size_per_gpu]
-        assert all(share % size == 0 for size in [roles.actor.ppo_micro_batch_size_per_gpu, *sizes])
+    if not planned.models:  # verl opens the critic's folder, which a run would first have to make.
+        refuse_if_verl_objects(config)
+    omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
+    model = CONFIG if planned.model == "builtin:tiny" else json.loads(Path(planned.model, "config.json").read_text())
+    for staged in planned.models.values():
+        model = model | staged.changes
+    assert broken_rules(config, model, planned.datasets[0].rows) == []
     assert config.trainer.save_freq > 0 and config.data.seed is not None and config.trainer.logger == ["console"]
 
 
@@ -50,23 +50,33 @@ def test_the_promised_recipes_ship():
     assert set(NAMES) >= {*for_gpus, *ON_CPU}
 
 
+@pytest.mark.parametrize("platform", INSTINCT_GIB)
+@pytest.mark.parametrize("name", NAMES)
+def test_every_recipe_plans_cleanly_on_every_instinct_gpu(name, platform):
+    planned = plan(*offline(name), f"platform={platform}", nodes=[node("cpu")], dry=True)
+    assert planned.problems == [] and planned.memory.peak[0] < planned.memory.gpu_bytes
+    assert_verl_would_run(planned)
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("name", NAMES)
-def test_every_recipe_adapts_to_the_gpus(name, machine, offline):
-    assert_verl_would_run(plan(f"+recipe={name}", "platform=auto", *offline, nodes=MACHINES[machine]))
+def test_every_recipe_adapts_its_sizes_to_the_gpus(name, machine):
+    assert_verl_would_run(plan(*offline(name), "platform=auto", "memory.check=false", nodes=MACHINES[machine]))
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_on_a_cpu_a_recipe_runs_or_names_one_that_does(name, offline):
-    words, here = [f"+recipe={name}", *offline], [node("cpu", cores=2)]
+def test_on_a_cpu_a_recipe_runs_or_names_one_that_does(name):
+    words, here = offline(name), [node("cpu", cores=2)]
     if name in ON_CPU:
         assert_verl_would_run(plan(*words, nodes=here))
     else:
         assert "+recipe=grpo_tiny" in refused(*words, nodes=here)
 
 
-def test_amds_command_line_keeps_every_value_and_every_other_change_is_listed(offline):
-    words = [*AMD_GRPO, *OFFLINE[1:], f"actor_rollout_ref.model.path={offline[-1].partition('=')[2]}"]
+def test_amds_command_line_keeps_every_value_and_every_other_change_is_listed(tmp_path):
+    assert run("prepare", sums(2048), "--out", tmp_path / "rows.parquet").returncode == 0
+    words = [*AMD_GRPO, *(f"data.{split}_files={tmp_path}/rows.parquet" for split in ("train", "val"))]
+    words.append(f"actor_rollout_ref.model.path={described_model()}")
     planned = plan(*words)
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
         stock = hydra.compose("ppo_trainer", words)
@@ -85,9 +95,9 @@ def test_amds_command_line_keeps_every_value_and_every_other_change_is_listed(of
 
 
 def test_grpo_qwen_is_amds_command_line_with_checkpoints():
-    published = flatten(plan(*AMD_GRPO, *OFFLINE[1:], "actor_rollout_ref.model.path=builtin:tiny", "run.dir=/r").config)
+    published = flatten(plan(*AMD_GRPO, *OFFLINE, "run.dir=/r").config)
     recipe = flatten(qwen_plan("run.dir=/r").config)
-    assert {key for key in recipe if recipe[key] != published[key]} == {"model", "trainer.save_freq"}
+    assert {key for key in recipe if recipe[key] != published[key]} == {"trainer.save_freq"}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +105,7 @@ def test_grpo_qwen_is_amds_command_line_with_checkpoints():
     [("ppo_qwen", (16, 32, 2, 0.4)), ("ppo_deepseek", (16, 32, 4, 0.4)), ("grpo_deepseek", (80, 80, 2, 0.4))],
 )
 def test_on_eight_gpus_the_sizes_are_the_published_ones(name, expected):
-    roles = plan(f"+recipe={name}", *OFFLINE).config.actor_rollout_ref
+    roles = plan(*offline(name)).config.actor_rollout_ref
     assert expected == (
         roles.actor.ppo_micro_batch_size_per_gpu,
         roles.rollout.log_prob_micro_batch_size_per_gpu,

@@ -36,23 +36,21 @@ def passes(draft: Draft) -> list[str]:
     return [ROLLOUT, *roles(draft)]
 
 
-def check_batch_fills(draft: Draft, rows: int | None) -> None:
-    """Needs no layout, and the layout follows from the mini-batch."""
-    batch, mini_batch = draft[BATCH], draft[MINI_BATCH]
-    if rows is not None and 0 < rows < batch:
-        smaller = min(mini_batch, 2 ** int(math.log2(rows)) if mini_batch > rows else mini_batch)
-        mend = {BATCH: rows // smaller * smaller} | ({MINI_BATCH: smaller} if smaller != mini_batch else {})
-        draft.reject(
-            f"The {rows:,} training rows do not fill one batch of {batch}.", BATCH, "data.train_files", mend=mend
-        )
-    if draft[BATCH] % draft[MINI_BATCH]:
-        _reject_filler(draft, MINI_BATCH, step=1)
+def check_batch_fills(draft: Draft, rows: int | None, likely_ranks: int) -> None:
+    """Before the layout, which follows from the mini-batch."""
+    batch, step = draft[BATCH], _fewest_prompts(draft, likely_ranks)
+    if rows and rows < batch:
+        message = f"The {rows:,} training rows do not fill one batch of {batch}."
+        draft.reject(message, BATCH, "data.train_files", mend=_nearest_sizes(draft, step if step <= rows else 1, rows))
+    elif batch % draft[MINI_BATCH]:
+        mend = _nearest_sizes(draft, step if step <= (rows or step) else 1, rows)
+        draft.reject(_filler(draft, MINI_BATCH), BATCH, MINI_BATCH, mend=mend)
 
 
 def check_batches(draft: Draft, rows: int | None) -> None:
-    _check_mini_batch(draft, ACTOR, MINI_BATCH, rows)
+    _check_mini_batch(draft, rows)
     if draft.has_critic:
-        _check_mini_batch(draft, "critic", CRITIC_MINI_BATCH, rows)
+        _check_critic_mini_batch(draft)
         _settle_critic_batching(draft)
     _check_generation_batch(draft)
     _derive_batching(draft)
@@ -73,32 +71,56 @@ def check_steps(draft: Draft, rows: int | None) -> None:
         draft.reject(message, "trainer.total_training_steps", key, mend={key: math.ceil(steps / per_epoch)})
 
 
-def _nearest(target: int, options: list[int]) -> int:
-    return min(options, key=lambda option: abs(math.log(option / target)))
+def _fewest_prompts(draft: Draft, ranks: int) -> int:
+    """Whose samples split evenly over the ranks."""
+    return ranks // math.gcd(ranks, draft[SAMPLES])
 
 
-def _reject_filler(draft: Draft, key: str, step: int) -> None:
-    batch = draft[BATCH]
-    message = f"Mini-batches of {draft[key]} do not divide a batch of {batch}, so verl would fill it with padding."
-    draft.reject(message, BATCH, key, mend={key: _nearest(draft[key], [n for n in divisors(batch) if n % step == 0])})
+def _distance(size: int, other: int) -> float:
+    return abs(math.log(size / other))
 
 
-def _check_mini_batch(draft: Draft, role: str, key: str, rows: int | None) -> None:
-    sharing = [other for other in roles(draft) if role != "critic" or other == role]
-    ranks, samples = math.lcm(*(data_ranks(draft, other) for other in sharing)), draft[SAMPLES]
-    step = ranks // math.gcd(ranks, samples)  # The fewest prompts that split evenly.
-    if draft[key] % step == 0:
-        if draft[BATCH] % draft[key]:
-            _reject_filler(draft, key, step)
-        return
-    batch = max(draft[BATCH] // step, 1) * step
-    if rows is not None and batch > rows:
-        mend = {SAMPLES: math.ceil(samples / ranks) * ranks}
-    else:
-        mend = {BATCH: batch} if batch != draft[BATCH] else {}
-        mend[key] = _nearest(draft[key], [size for size in divisors(batch) if size % step == 0])
-    message = f"The {draft[key]} x {samples} samples of a mini-batch do not split evenly over {ranks} GPUs."
-    draft.reject(message, key, SAMPLES, mend=mend)
+def _nearest_sizes(draft: Draft, step: int, rows: int | None) -> dict[str, int]:
+    """The least change after which a mini-batch is a multiple of `step` and divides a batch that the rows fill."""
+    batch, mini_batch, most = draft[BATCH], draft[MINI_BATCH], rows or 2 * max(draft[BATCH], draft[MINI_BATCH], step)
+    rounded = (mini_batch // step * step, (mini_batch // step + 1) * step)
+    minis = [size for size in {step, most // step * step, *rounded, *divisors(batch)} if 0 < size <= most]
+    counts = {size: (batch // size, batch // size + 1, most // size) for size in sorted(minis) if size % step == 0}
+    pairs = [(count * size, size) for size in counts for count in counts[size] if 0 < count * size <= most]
+
+    def cost(pair: tuple[int, int]) -> tuple[int, float]:
+        changed_keys = (pair[0] != batch) + (pair[1] != mini_batch)
+        return changed_keys, _distance(pair[0], batch) + _distance(pair[1], mini_batch)
+
+    nearest = zip((BATCH, MINI_BATCH), min(pairs, key=cost), strict=True)
+    return {key: size for key, size in nearest if size != draft[key]}
+
+
+def _filler(draft: Draft, key: str) -> str:
+    return f"Mini-batches of {draft[key]} do not divide a batch of {draft[BATCH]}, so verl would fill it with padding."
+
+
+def _uneven(draft: Draft, key: str, ranks: int) -> str:
+    return f"The {draft[key]} x {draft[SAMPLES]} samples of a mini-batch do not split evenly over {ranks} GPUs."
+
+
+def _check_mini_batch(draft: Draft, rows: int | None) -> None:
+    """The whole batch passes through every role, so it must suit them all."""
+    ranks = math.lcm(*(data_ranks(draft, role) for role in roles(draft)))
+    if draft[MINI_BATCH] % (step := _fewest_prompts(draft, ranks)):
+        more_samples = {SAMPLES: math.ceil(draft[SAMPLES] / ranks) * ranks}
+        mend = _nearest_sizes(draft, step, rows) if step <= (rows or step) else more_samples
+        draft.reject(_uneven(draft, MINI_BATCH, ranks), MINI_BATCH, SAMPLES, mend=mend)
+
+
+def _check_critic_mini_batch(draft: Draft) -> None:
+    key, ranks = CRITIC_MINI_BATCH, data_ranks(draft, "critic")
+    fitting = [size for size in divisors(draft[BATCH]) if size % _fewest_prompts(draft, ranks) == 0]
+    mend = {key: min(fitting, key=lambda size: _distance(size, draft[key]))}
+    if draft[BATCH] % draft[key]:
+        draft.reject(_filler(draft, key), BATCH, key, mend=mend)
+    elif draft[key] not in fitting:
+        draft.reject(_uneven(draft, key, ranks), key, SAMPLES, mend=mend)
 
 
 def _check_generation_batch(draft: Draft) -> None:

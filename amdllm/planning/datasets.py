@@ -127,7 +127,7 @@ def _check_overlong(draft: Draft, dataset: Dataset, positions: int | None) -> No
         f"{count:,} of the {dataset.rows:,} prompts of {dataset.key} have more than {draft[key]:,} tokens, with the "
         f"chat template. The longest has {longest:,} ({place})."
     )
-    room = _room_for(draft, longest, positions)
+    room = _room_for(draft, longest, positions, may_shorten_answers=count == dataset.rows)
     filtering = {FILTER: True} if key == FILTER_LENGTH else {FILTER: True, FILTER_LENGTH: draft[key]}
     mend, is_filtered = room or filtering, draft[FILTER] and key == FILTER_LENGTH
     if count == dataset.rows and not room:
@@ -148,13 +148,16 @@ def _check_overlong(draft: Draft, dataset: Dataset, positions: int | None) -> No
         draft.reject(f"{message} {outcome}", key, FILTER, mend=mend)
 
 
-def _room_for(draft: Draft, longest: int, positions: int | None) -> dict[str, int]:
+def _room_for(draft: Draft, longest: int, positions: int | None, may_shorten_answers: bool) -> dict[str, int]:
     """The settings under which the longest prompt is kept whole. There are none if the model's context is too short."""
-    needed = longest + draft[length_key(draft, "response")]
+    response = length_key(draft, "response")
+    needed, room = longest + draft[response], {}
     if positions and needed > positions:
-        return {}
+        if not may_shorten_answers or longest >= positions:
+            return {}
+        needed, room = positions, {response: positions - longest}
     limits = [length_key(draft, "prompt"), *([FILTER_LENGTH] if draft[FILTER] else [])]
-    room = {key: longest for key in limits if draft[key] < longest}
+    room |= {key: longest for key in limits if draft[key] < longest}
     return room | ({CONTEXT: needed} if needed > (context_limit(draft, positions) or needed) else {})
 
 

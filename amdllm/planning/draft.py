@@ -1,6 +1,6 @@
 """A config on its way to a plan, with a record of each change and each problem."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -44,6 +44,7 @@ class Draft:
         self.given = set(job.given)
         self._reasons: dict[str, str] = {}
         self._before_mending: dict[str, Any] = {}
+        self._old_names: dict[str, Mapping[str, Any]] = {}
 
     def __getitem__(self, key: str) -> Any:
         return OmegaConf.select(self.config, key)
@@ -66,7 +67,7 @@ class Draft:
 
     def reject(self, message: str, *keys: str, mend: Mapping[str, Any]) -> None:
         """Record an error, and plan on as if its fix had been pasted, so that the fixes of a plan agree."""
-        self.problems.append(error(message, *keys, fix=as_overrides(mend, self.job.stock)))
+        self.problems.append(error(self._in_context(message, keys), *keys, fix=self._as_fix(mend)))
         written = self.written()
         for key in mend:
             self._before_mending.setdefault(key, written.get(key, Unset))
@@ -74,7 +75,21 @@ class Draft:
         self.set_as_given(mend)
 
     def advise(self, message: str, *keys: str, mend: Mapping[str, Any]) -> None:
-        self.problems.append(warning(message, *keys, fix=as_overrides(mend, self.job.stock)))
+        self.problems.append(warning(self._in_context(message, keys), *keys, fix=self._as_fix(mend)))
+
+    def translate(self, old: str, new: str, value: Any) -> None:
+        reset = {old: self.job.stock.get(old, Unset)}
+        self._old_names[new] = reset
+        self.advise(f"verl does not read this key, so its value goes to {new}.", old, mend={new: value})
+        self.replace(new, value, f"Translated from {old}.")
+        self.set_as_given({new: value} | ({} if old in self.job.stock else reset))
+
+    def _in_context(self, message: str, keys: Iterable[str]) -> str:
+        return message if self._before_mending.keys().isdisjoint(keys) else f"{message} (With the fixes above.)"
+
+    def _as_fix(self, mend: Mapping[str, Any]) -> str:
+        resets = {old: value for key in mend for old, value in self._old_names.get(key, {}).items()}
+        return as_overrides(resets | dict(mend), self.job.stock)
 
     def resolved(self) -> Any:
         """As plain data, and without the mending."""

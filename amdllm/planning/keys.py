@@ -22,13 +22,11 @@ def translate_moved_keys(draft: Draft) -> None:
         new = moved[old] + key.removeprefix(old) if old else None
         if new is None or not draft.is_read(key):
             continue
-        reset = {key: draft.job.stock.get(key, Unset)}
         if new in draft.job.typed and written.get(new) != value:
+            reset = {key: draft.job.stock.get(key, Unset)}
             draft.reject(f"verl reads only {new}, which is {written.get(new)}, not {value}.", key, new, mend=reset)
-            continue
-        draft.advise(f"verl does not read this key, so its value goes to {new}.", key, mend=reset | {new: value})
-        draft.replace(new, value, f"Translated from {key}.")
-        draft.set_as_given({new: value} | ({} if key in draft.job.stock else reset))
+        else:
+            draft.translate(key, new, value)
 
 
 def check_unread_keys(draft: Draft) -> None:
@@ -45,7 +43,5 @@ def check_unread_keys(draft: Draft) -> None:
 
 
 def _changed(draft: Draft) -> dict[str, Any]:
-    written = draft.written()
-    return {
-        key: written[key] for key in sorted(draft.given & written.keys()) if written[key] != draft.job.stock.get(key)
-    }
+    written, stock = draft.written(), draft.job.stock
+    return {key: written[key] for key in sorted(draft.given & written.keys()) if written[key] != stock.get(key)}

@@ -45,6 +45,11 @@ def derive_layout(draft: Draft, site: Site) -> None:
     _check_room(draft, site)
 
 
+def likely_ranks(draft: Draft, site: Site) -> int:
+    gpus = min(draft[GPUS], max(site.gpus)) if draft.is_given(GPUS) else max(site.gpus)
+    return gpus * (min(draft[NODES], len(site.gpus)) if draft.is_given(NODES) else len(site.gpus))
+
+
 def cpus_needed(ranks: int, storage_units: int) -> int:
     """On one node: its ranks, the transfer queue's controller and storage, and one to schedule other actors on."""
     return CPUS_PER_RANK * ranks + 1 + storage_units + 1
@@ -92,9 +97,9 @@ def _derive_ranks(draft: Draft, site: Site, free: list[int]) -> None:
     found = [(n, g) for n, g in _layouts(free) if (asked.get(NODES, n), asked.get(GPUS, g)) == (n, g)]
     if not found:
         found = [next((n, g) for n, g in _layouts(free) if n <= asked.get(NODES, n) and g <= asked.get(GPUS, g))]
-        shown = " x ".join(str(asked.get(key, "some")) for key in (NODES, GPUS))
-        where = "were found" if free == list(site.gpus) else "are left for the trainer"
-        message = f"The job asks for {shown} GPUs, and {' + '.join(map(str, free))} {where}."
+        shown = f"{asked.get(NODES, 1)} x {asked[GPUS]} GPUs" if GPUS in asked else f"GPUs on {asked[NODES]} nodes"
+        where = "have" if free == list(site.gpus) else "leave the trainer"
+        message = f"The job asks for {shown}, and the nodes {where} {' + '.join(map(str, free))}."
         draft.reject(message, NODES, GPUS, mend=dict(zip((NODES, GPUS), found[0], strict=True)))
 
     written = draft.written()  # A size that a recipe interpolates adapts by itself.

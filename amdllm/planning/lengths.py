@@ -31,9 +31,8 @@ def context_limit(draft: Draft, positions: int | None) -> int | None:
 
 def sequence_shards(draft: Draft, role: str) -> int:
     role = ACTOR if role == ROLLOUT else role
-    return (
-        draft[sequence_key(draft, role)] if draft[FSDP[role]] else draft[f"{role}.megatron.context_parallel_size"]
-    ) or 1
+    key = sequence_key(draft, role) if draft[FSDP[role]] else f"{role}.megatron.context_parallel_size"
+    return draft[key] or 1
 
 
 def least_budget(draft: Draft, role: str) -> int:

@@ -51,21 +51,13 @@ def check_before_layout(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -
         draft.reject("verl's rollouts have no pipeline parallelism.", PP, mend={PP: 1})
     if draft.is_given(TP) and type(draft.written()[TP]) is int:
         _check_rollout_heads(draft, sizes.get(ACTOR), lambda tp: max(site.gpus) % tp == 0)
-    lacking = [node.name for node in site.nodes if "flash_attn" not in node.versions and not site.assumed]
     for role in roles(draft):
-        if draft[f"{role}.strategy"] not in ("fsdp", "fsdp2") or (draft[key := sequence_key(draft, role)] or 1) == 1:
-            continue
-        if role in sizes and not sizes[role].heads_split(draft[key]):
-            fits = [
-                size for size in range(1, draft[key]) if sizes[role].heads_split(size) and max(site.gpus) % size == 0
-            ]
-            draft.reject(f"{_heads(sizes[role])} do not split over {draft[key]} ranks.", key, mend={key: fits[-1]})
-        if draft[key] > 1 and (lacking or site.platform == "cpu"):
-            message = f"Sequence parallelism needs flash-attn on a GPU, which {(lacking or ['a CPU'])[0]} lacks."
-            draft.reject(message, key, mend={key: 1})
-        packing = f"{'critic.model' if role == 'critic' else MODEL}.use_remove_padding"
-        if draft[key] > 1 and not draft[packing]:
-            draft.reject("Sequence parallelism needs packed batches.", key, packing, mend={packing: True})
+        key, size = group_keys(draft, role)[0], sizes.get(role)  # The one that splits heads.
+        if size and not size.heads_split(draft[key] or 1):
+            fitting = max(n for n in range(1, draft[key]) if size.heads_split(n) and max(site.gpus) % n == 0)
+            draft.reject(f"{_heads(size)} do not split over {draft[key]} ranks.", key, mend={key: fitting})
+        if draft[f"{role}.strategy"] in ("fsdp", "fsdp2"):
+            _check_sequence_parallelism(draft, site, role)
 
 
 def check_after_layout(draft: Draft, sizes: dict[str, ModelSize]) -> None:
@@ -80,6 +72,16 @@ def _heads(size: ModelSize) -> str:
     return f"The model's {size.heads} attention heads, with {size.kv_heads} for keys and values,"
 
 
+def _check_sequence_parallelism(draft: Draft, site: Site, role: str) -> None:
+    lacking = [node.name for node in site.nodes if "flash_attn" not in node.versions and not site.assumed]
+    while draft[key := sequence_key(draft, role)] > 1 and (lacking or site.platform == "cpu"):
+        message = f"Sequence parallelism needs flash-attn on a GPU, which {(lacking or ['a CPU'])[0]} lacks."
+        draft.reject(message, key, mend={key: 1})
+    packing = f"{'critic.model' if role == 'critic' else MODEL}.use_remove_padding"
+    if draft[key] > 1 and not draft[packing]:
+        draft.reject("Sequence parallelism needs packed batches.", key, packing, mend={packing: True})
+
+
 def _check_rollout_heads(draft: Draft, size: ModelSize | None, suits_gpus: Callable[[int], bool]) -> None:
     if size and not size.heads_split(draft[TP]):
         valid = [tp for tp in range(1, size.heads + 1) if size.heads_split(tp) and suits_gpus(tp)] or [1]
@@ -92,9 +94,7 @@ def _check_rollout(draft: Draft, size: ModelSize | None) -> None:
     if not draft.is_given(TP) and size and not size.heads_split(draft[TP]):
         draft.derive(TP, 1, "verl's default of 2 does not divide the model's heads.")
     if not draft.is_given(TP) and draft[TP] != draft.job.stock[TP] and draft["platform"] != "cpu":
-        message = (
-            f"verl's default of {draft.job.stock[TP]} GPUs for each rollout cannot work here, so {draft[TP]} is used."
-        )
+        message = f"verl's default of {draft.job.stock[TP]} GPUs a rollout cannot work here, so {draft[TP]} is used."
         draft.advise(message, TP, mend={TP: draft[TP]})
     if not replica_fits(draft[TP], dp, gpus, nodes):
         pairs = [(tp, ranks) for tp in range(1, draft[TP] + 1) for ranks in range(1, dp + 1)]

@@ -18,7 +18,7 @@ from amdllm.planning.datasets import Dataset, plan_datasets, training_rows
 from amdllm.planning.delivery import Delivery, plan_delivery
 from amdllm.planning.draft import ACTOR, POLICY_PATH, ROLLOUT, Derived, Draft, refusing_bad_values
 from amdllm.planning.environment import Environment, Variable
-from amdllm.planning.layout import derive_layout
+from amdllm.planning.layout import derive_layout, likely_ranks
 from amdllm.planning.memory.fit import Memory, plan_memory
 from amdllm.planning.paths import place_run, settle_paths
 from amdllm.planning.ray_start import ray_start_env
@@ -87,11 +87,12 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     site = find_site(draft, nodes, may_assume=dry)
     reach = Reach(must=not dry, on_cluster=not site.embedded)
     draft.config.platform = site.platform
+    algorithm.check_algorithm(draft)
     models.assign_models(draft)
     settle_paths(draft, site, shell)
     model, run_dir = draft[POLICY_PATH], place_run(draft, draft.job.name, shell)
     _derive_defaults(draft, site, run_dir)
-    _check_algorithm(draft, site)
+    _check_trainer(draft, site)
 
     changes = models.config_changes(draft, site)
     sizes = models.read_sizes(draft, changes, reach)
@@ -134,8 +135,7 @@ def _derive_defaults(draft: Draft, site: Site, run_dir: Path) -> None:
     draft.derive_from_conf("platform/cpu.yaml" if site.platform == "cpu" else "platform/gpu.yaml")
 
 
-def _check_algorithm(draft: Draft, site: Site) -> None:
-    algorithm.check_algorithm(draft)
+def _check_trainer(draft: Draft, site: Site) -> None:
     algorithm.check_trainer(draft)
     algorithm.check_platform(draft, site)
     algorithm.check_separate_rollout(draft)
@@ -145,7 +145,7 @@ def _divide_work(
     draft: Draft, site: Site, sizes: dict[str, ModelSize], rows: int | None, shell: Mapping[str, str]
 ) -> None:
     parallel.check_before_layout(draft, site, sizes)
-    batches.check_batch_fills(draft, rows)
+    batches.check_batch_fills(draft, rows, likely_ranks(draft, site))
     derive_layout(draft, site)
     check_values(draft, shell, interpolated=True)
     parallel.check_after_layout(draft, sizes)

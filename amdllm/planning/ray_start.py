@@ -28,9 +28,8 @@ def ray_start_env(draft: Draft, site: Site, workarounds: list[Workaround]) -> di
     changes = {name: value for name, value in wanted.items() if node.env.get(name) != value}
     if changes:
         given = " ".join(f"{name}={node.env[name]}" for name in masks.MASKS if name in node.env)
-        now = (
-            f"{masks.HIP}={wanted[masks.HIP]}, the same GPUs" if wanted[masks.HIP] else "no mask, as that is every GPU"
-        )
+        subset = wanted[masks.HIP]
+        now = f"{masks.HIP}={subset}, the same GPUs" if subset else "no mask, as that is every GPU"
         fix = "none is needed; workarounds.gpu_masks=false leaves the masks alone"
         draft.problems.append(warning(f"In place of {given}, Ray starts with {now}.", fix=fix))
     return changes

@@ -11,6 +11,7 @@ from amdllm.planning.draft import MODEL, Draft
 from amdllm.problems import nearest, refusal
 
 FREE_FORM = ("*.engine_kwargs.*", "*.override_*", "*_kwargs.*.*", "*.reward_kwargs.*", "*_template_kwargs.*", "ab.*")
+TRUTHS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 MAY_BE_NULL = (
     "*.clip_ratio_low", "*.clip_ratio_high", "*.model_dtype", "*.lr_warmup_steps", "*.rollout_is_threshold",
     "*_key", "data.val_files", "data.image_patch_size", "data.filter_overlong_prompts_workers",
@@ -69,9 +70,8 @@ def _has_own_modules(draft: Draft, key: str, shell: Mapping[str, str]) -> bool:
     modules = shell.get(name) or draft[f"ray_kwargs.ray_init.runtime_env.env_vars.{name}"] or ""
     if key == "reward.reward_manager.name":
         is_imported = draft["reward.reward_manager.source"] == "importlib"
-        if is_imported or not str(draft["reward.custom_reward_function.path"] or "pkg://amdllm").startswith(
-            "pkg://amdllm"
-        ):
+        function = str(draft["reward.custom_reward_function.path"] or "")  # Its file may register a manager.
+        if is_imported or (function and not function.startswith("pkg://amdllm")):
             return True
     return bool(set(modules.split(",")) - {"", "amdllm.training.plugin"} or draft[f"{MODEL}.external_lib"])
 
@@ -95,9 +95,7 @@ def _fault(key: str, value: Any, usual: Any, rules: Mapping[str, Any]) -> str | 
 
 def _as_meant(key: str, value: Any, usual: Any, rules: Mapping[str, Any]) -> dict[str, Any] | None:
     """1e3 for a count, a number in quotes, or yes and no."""
-    meant: Any = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}.get(
-        str(value).lower()
-    )
+    meant: Any = TRUTHS.get(str(value).lower())
     if meant is None:
         try:
             meant = float(value)

@@ -25,9 +25,8 @@ def print_plan(console: Console, plan: Plan) -> None:
     trainer, data, rollout = plan.config.trainer, plan.config.data, plan.config.actor_rollout_ref.rollout
     site = plan.site
     ranks = f"{trainer.nnodes} x {trainer.n_gpus_per_node} {'rank' if site.platform == 'cpu' else 'GPU'}"
-    length = (
-        f"{trainer.total_training_steps} steps" if trainer.total_training_steps else f"{trainer.total_epochs} epochs"
-    )
+    steps = trainer.total_training_steps
+    length = f"{steps} steps" if steps else f"{trainer.total_epochs} epochs"
     algorithm = plan.config.algorithm.adv_estimator
     lines = {
         "train": f"{'PPO' if algorithm == 'gae' else algorithm.upper()} on {plan.model}, {length}",
@@ -45,11 +44,9 @@ def print_plan(console: Console, plan: Plan) -> None:
 def _describe_data(dataset: Dataset) -> str:
     split = "training" if dataset.key == TRAIN else "validation"
     notes = ", ".join(dict.fromkeys(note for found in dataset.surveys.values() for note in found.notes))
-    return (
-        f"{dataset.rows:,} {split} rows{f' ({notes})' if notes else ''}"
-        if dataset.is_known
-        else f"{split} rows not known"
-    )
+    if not dataset.is_known:
+        return f"{split} rows not known"
+    return f"{dataset.rows:,} {split} rows{f' ({notes})' if notes else ''}"
 
 
 def _describe_memory(memory: Memory) -> str:

@@ -5,13 +5,14 @@ from hypothesis import strategies as st
 from amdllm.config.arguments import read_arguments
 from amdllm.config.compose import compose_job
 from amdllm.problems import Refusal
+from tests.support.plans import composed
 
 
 @pytest.mark.parametrize(
     "path", ["~/data/a.parquet", "/d/lr=0.1/é.jsonl", "/my data/a (1).jsonl", "a,b", "007", "it's"]
 )
 def test_paths_stay_as_typed(path):
-    config = compose_job([f"model={path}", f"run.dir={path}", f"data.train_files={path}"]).config
+    config = composed(f"model={path}", f"run.dir={path}", f"data.train_files={path}").config
     assert config.model == config.run.dir == config.data.train_files == path
 
 
@@ -74,11 +75,8 @@ def test_a_recipe_can_choose_among_verls_groups(tmp_path):
     [
         ("+recipe=grpo_qwne", "fix: +recipe=grpo_qwen"),
         ("grpo_tiny", "+recipe=grpo_tiny"),
-        ("trainer.total_epoch=1", "fix: trainer.total_epochs="),
-        ("rollout.n=4", "fix: actor_rollout_ref.rollout.n="),
-        ("platform=mi400", "platform=auto|cpu|cuda|mi300x"),
+        ("platform=mi300", "fix: platform=mi300x"),
         ("run.show_answers=some", "run.show_answers"),
-        ("+run.folder=x", "run.folder"),
         ("workarounds.gpu_masks=maybe", "auto|true|false"),
         ("data.seed=1,2", "several values"),
         ("--multirun", "not an option"),
@@ -87,7 +85,7 @@ def test_a_recipe_can_choose_among_verls_groups(tmp_path):
 )
 def test_a_bad_argument_is_refused_with_its_fix(word, message):
     with pytest.raises(Refusal) as caught:
-        compose_job([word])
+        composed(word)
     assert message in str(caught.value)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.plans import OFFLINE, cluster, node, plan, qwen_plan, refused
+from tests.support.plans import DATA, OFFLINE, cluster, node, plan, qwen_plan, refused
 
 HIP, CUDA, ROCR = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 
@@ -37,7 +37,7 @@ def test_gpus_left_idle_are_reported():
 
 
 def test_a_dry_plan_needs_neither_the_named_platform_nor_the_inputs():
-    planned = plan("+recipe=grpo_qwen", "platform=mi350x", "model=/none", *OFFLINE[1:], nodes=[node("cpu")], dry=True)
+    planned = plan("+recipe=grpo_qwen", "platform=mi350x", "model=/none", *DATA, nodes=[node("cpu")], dry=True)
     assert planned.site.assumed and planned.config.trainer.n_gpus_per_node == 8
     assert [problem.severity for problem in planned.problems] == ["warning"]
 
@@ -49,7 +49,7 @@ def test_model_names_every_role_that_names_none(tmp_path, monkeypatch):
         (tmp_path / name / "config.json").write_text("{}")
 
     def paths(*words):
-        config = plan("algorithm.adv_estimator=gae", *OFFLINE[1:], *words).config
+        config = plan("algorithm.adv_estimator=gae", *DATA, *words).config
         return [role.model.path.removeprefix(str(tmp_path)) for role in (config.actor_rollout_ref, config.critic)]
 
     assert paths("model=~/a/") == paths("actor_rollout_ref.model.path=~/a") == ["/a", "/a"]
@@ -122,20 +122,15 @@ def test_a_cpu_run_hides_the_machines_gpus():
         ([], [node(versions={"amdsmi": None})], "amdsmi is not installed"),
         ([], [node(versions={"vllm": None})], "vllm is not installed"),
         ([], [node(versions={"torch": "2.13.0+cpu"})], "CPU build"),
-        ([], cluster(1, ray_cpus=16), "--num-cpus=27"),
-        (["trainer.nnodes=3"], cluster(3), "1280 samples of a mini-batch must split evenly"),
-        (["actor_rollout_ref.rollout.tensor_model_parallel_size=2"], [node(gpus=1)], "groups of 2"),
+        (["trainer.nnodes=3"], cluster(3), "do not split evenly over 24 GPUs"),
         (["trainer.logger=null"], None, "must have a value"),
         (["~trainer.test_freq"], None, "trainer.test_freq=-1"),
         (["run.dir=~nosuchuser/x"], None, "unknown user"),
         (["trainer.val_only=true", "trainer.val_before_train=false"], None, "it would train"),
         ([], cluster(1) + cluster(1, platform="cuda"), "mixes AMD and NVIDIA"),
-        (["trainer.n_gpus_per_node=8"], cluster(2, gpus=4), "4 + 4 were found"),
-        (["+vllm.disable_custom_all_reduce=True"], None, "engine_kwargs.vllm.disable_custom_all_reduce=True"),
-        (["trainer.resume_mode=Auto"], None, "auto|disable|resume_path"),
         (["trainer.use_v1=false"], None, "V1 trainer only"),
         (["data.train_batch_size=0"], None, "whole number above 0"),
-        (["trainer.test_freq=often"], None, "not a number"),
+        (["trainer.test_freq=often"], None, "not a whole number"),
         (["model=/no/such/model"], None, "/no/such/model does not exist"),
         (["reward.custom_reward_function.path=none.py"], None, "none.py does not exist"),
         (["trainer.project_name=${nothing}"], None, "nothing"),

@@ -1,15 +1,17 @@
 import json
+import shutil
 
 import pytest
 
-from amdllm.config.compose import WITHOUT_VERL, compose_job
+from amdllm.config.compose import WITHOUT_VERL
 from amdllm.config.recipes import read_yaml
 from amdllm.config.trees import flatten
 from amdllm.planning.tuning import plan_ab, plan_tuning
 from amdllm.problems import Refusal
 from tests.support.experts import QWEN3_SHAPE, write_config
+from tests.support.inputs import MODELS, described_model
 from tests.support.made_up_timings import recording
-from tests.support.plans import OFFLINE, node, plan, refused
+from tests.support.plans import DATA, composed, node, plan, refused
 
 ROLLOUT, ENV = "actor_rollout_ref.rollout", "+ray_kwargs.ray_init.runtime_env.env_vars"
 NAME = "E=128,N=384,device_name=AMD_Instinct_MI300X.json"
@@ -18,7 +20,8 @@ MOE = "+recipe=grpo_qwen3_moe"
 
 @pytest.fixture
 def model(tmp_path):
-    return f"model={write_config(tmp_path / 'model')}"
+    shutil.copytree(described_model(), tmp_path / "model")
+    return f"model={write_config(tmp_path / 'model', **MODELS['Qwen3-30B-A3B'])}"
 
 
 @pytest.fixture
@@ -27,15 +30,15 @@ def training(model, tmp_path):
     (tmp_path / "tuned/configs" / NAME).write_text('{"1": {"BLOCK_SIZE_M": 16}}')
     evidence = {"file": NAME, "shape": QWEN3_SHAPE.as_json(), "versions": {"triton": "3.7.0", "vllm": "0.27.0"}}
     (tmp_path / "tuned/evidence.json").write_text(json.dumps({"format": 1, "files": [evidence]}))
-    return [MOE, *OFFLINE[1:], model, f"tuning_run={tmp_path}/tuned"]
+    return [MOE, *DATA, model, f"tuning_run={tmp_path}/tuned"]
 
 
 def tuning(*words, planner=plan_tuning, **machine):
-    return planner(compose_job(words), [node(**{"versions": {"triton": "3.7.0"}} | machine)], shell={})
+    return planner(composed(*words), [node(**{"versions": {"triton": "3.7.0"}} | machine)], shell={})
 
 
 def test_the_keys_kept_for_a_machine_without_verl_are_verls():
-    assert flatten(read_yaml(WITHOUT_VERL / "ppo_trainer.yaml")).items() <= compose_job([]).stock.items()
+    assert flatten(read_yaml(WITHOUT_VERL / "ppo_trainer.yaml")).items() <= composed().stock.items()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +136,7 @@ def test_a_file_that_would_crash_vllm_is_refused(training, tmp_path):
 
 
 def test_a_stale_file_or_one_for_another_hidden_size_gets_a_warning(training, tmp_path):
-    write_config(tmp_path / "model", hidden_size=4096)
+    write_config(tmp_path / "model", **MODELS["Qwen3-30B-A3B"] | {"hidden_size": 1024})
     other, stale = plan(*training, nodes=[node(versions={"triton": "3.8.0"})]).problems
     assert "tuned for K=2048" in other.message and "tuned with triton 3.7.0, not 3.8.0" in stale.message
     assert {other.severity, stale.severity} == {"warning"}

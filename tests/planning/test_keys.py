@@ -1,0 +1,118 @@
+"""Keys and values that verl would take, and then ignore or crash on."""
+
+import pytest
+
+from tests.support.inputs import described_model
+from tests.support.plans import BASE, fixes, plan, spelt_out
+
+
+def base_plan(words, *more):
+    return plan(*BASE, *spelt_out(words), *more)
+
+
+# The words, part of the error's message, and its fix.
+MISTAKES = [
+    ("trainer.test_frq=5", "There is no key trainer.test_frq.", "~trainer.test_frq trainer.test_freq=5"),
+    ("+actor.clip_raito=0.3", "It looks like", "~actor.clip_raito actor.clip_ratio=0.3"),
+    ("+actor.weight_decay=0.1", "It looks like", "~actor.weight_decay actor.optim.weight_decay=0.1"),
+    ("+rollout.no_such_field=1", "There is no key", "~rollout.no_such_field"),
+    ("+run.folder=x", "There is no key", "~run.folder"),
+    ("rollout.over_sample_rate=0.1", "Nothing in verl's trainer reads", "rollout.over_sample_rate=0"),
+    ("trainer.resume_mode=Auto", "auto|disable|resume_path", "trainer.resume_mode=auto"),
+    ("trainer.resume_mode=resume_path", "global_step_N", "trainer.resume_mode=auto"),
+    ("algorithm.adv_estimator=GRPO", "'GRPO' is not a value", "algorithm.adv_estimator=grpo"),
+    ("algorithm.adv_estimator=remax", "no greedy baseline", "algorithm.adv_estimator=rloo"),
+    ("algorithm.adv_estimator=gae critic.enable=false", "needs a critic", "critic.enable=true"),
+    ("algorithm.filter_groups.enable=true", "needs a metric", "algorithm.filter_groups.metric=acc"),
+    ("actor.loss_agg_mode=token_mean", "token-mean|", "actor.loss_agg_mode=token-mean"),
+    ("actor.strategy=megatron", "model_engine=", "actor.strategy=fsdp2"),
+    ("trainer.logger=[console,wanb]", "'wanb' is not a value", "trainer.logger=[console,wandb]"),
+    ("actor.optim.lr=-1", "not a number in [0, inf)", "actor.optim.lr=1e-06"),
+    ("rollout.gpu_memory_utilization=60", "not a number in (0, 1]", "rollout.gpu_memory_utilization=0.5"),
+    ("trainer.total_training_steps=1e3", "whole number", "trainer.total_training_steps=1000"),
+    ("data.max_response_length='256'", "whole number", "data.max_response_length=256"),
+    ("data.shuffle=no", "true or false", "data.shuffle=false"),
+    (
+        "reward_model.num_workers=2 reward.num_workers=4",
+        "reads only reward.num_workers",
+        "reward_model.num_workers=null",
+    ),
+]
+
+
+@pytest.mark.parametrize(("words", "message", "fix"), MISTAKES, ids=[words for words, *_ in MISTAKES])
+def test_a_mistake_is_refused_with_the_value_that_was_meant(words, message, fix):
+    planned = base_plan(words)
+    assert len(planned.problems) == 1, planned.problems
+    assert message in planned.problems[0].message and fixes(planned) == spelt_out(fix)
+
+
+def test_all_mistakes_come_at_once_and_their_fixes_leave_none():
+    independent = {words.partition("=")[0]: words for words, *_ in MISTAKES if "gae" not in words}
+    words = " ".join([*independent.values(), "actor.ppo_micro_batch_size_per_gpu=16"])
+    broken = base_plan(words)
+    assert len(broken.problems) == len(independent) + 1
+    assert base_plan(words, *fixes(broken)).problems == []
+
+
+def test_a_key_without_its_section_is_found():
+    assert fixes(plan(*BASE, "rollout.n=4")) == ["~rollout.n", "actor_rollout_ref.rollout.n=4"]
+
+
+def test_the_old_reward_keys_are_translated_with_a_notice(tmp_path):
+    (tmp_path / "r.py").write_text("def mine(solution_str, **_):\n    return len(solution_str)")
+    words = f"custom_reward_function.path={tmp_path}/r.py custom_reward_function.name=mine"
+    planned = base_plan(words)
+    assert planned.reward.description == f"mine of {tmp_path}/r.py"
+    assert [problem.keys for problem in planned.problems] == [
+        (f"custom_reward_function.{k}",) for k in ("name", "path")
+    ]
+    assert base_plan(words, *fixes(planned, "warning")).problems == []
+
+
+def test_the_old_switch_of_the_reward_model_is_translated():
+    assert "none is named" in base_plan("reward_model.enable=True").problems[-1].message
+    planned = base_plan(f"reward_model.enable=True reward_model.model.path={described_model()}")
+    judge = planned.config.reward.reward_model
+    assert (judge.enable, judge.model_path, planned.is_broken) == (True, str(described_model()), False)
+
+
+def test_amds_spelling_of_an_engine_option_reaches_the_engine():
+    planned = base_plan("+vllm.disable_custom_all_reduce=True workarounds.vllm_custom_all_reduce=false")
+    assert planned.config.actor_rollout_ref.rollout.engine_kwargs.vllm.disable_custom_all_reduce is True
+    assert "vllm" not in planned.config and [problem.severity for problem in planned.problems] == ["warning"]
+
+
+def test_a_number_for_a_variable_becomes_text():
+    planned = base_plan("+ray_kwargs.ray_init.runtime_env.env_vars.X=1")
+    assert planned.env_values()["X"] == "1" and [problem.severity for problem in planned.problems] == ["warning"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("+my.own=3", "Nothing in verl or amdllm reads"),
+        ("trainer.balance_batch=false", "Nothing in verl's trainer reads"),
+        ("actor.kl_loss_coef=0.01", "no effect while actor_rollout_ref.actor.use_kl_loss is off"),
+        ("algorithm.adv_estimator=gae critic.ppo_micro_batch_size_per_gpu=4", "always batches by tokens"),
+        ("rollout.top_p=0.9", "cut distribution"),
+    ],
+)
+def test_a_setting_that_does_less_than_it_seems_gets_a_warning(words, message):
+    planned = base_plan(words)
+    (problem,) = planned.problems
+    assert problem.severity == "warning" and message in problem.message
+    assert base_plan(words, *fixes(planned, "warning")).problems == []
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "+my.rate=0.1 actor.optim.lr=${my.rate}",
+        "+rollout.engine_kwargs.vllm.anything=1 +model.override_config.attention_dropout=0",
+        "+actor.fsdp_config.mixed_precision.param_dtype=bf16 +data.apply_chat_template_kwargs.enable_thinking=false",
+        "model.external_lib=mine algorithm.adv_estimator=my_own",
+    ],
+)
+def test_a_key_that_something_reads_is_left_alone(words):
+    assert base_plan(words).problems == []
