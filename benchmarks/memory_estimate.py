@@ -1,0 +1,81 @@
+"""The plan's memory estimate, beside the peak of a real run on one otherwise idle GPU.
+
+    python benchmarks/memory_estimate.py FOLDER --data train.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+
+Each setting trains a random Qwen for two steps, so that the optimizer's state exists. Its answers run to the length
+limit, as the estimate assumes. The peak is all memory in use on the device, sampled every 10 ms, less this script's
+own. FOLDER keeps each run with its trace, and a setting that has a result there is not run again.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from random_qwen import write_random_qwen
+
+GIB, SAMPLE_EVERY_S = 2**30, 0.01
+COMMON = """
+    algorithm.adv_estimator=grpo data.train_batch_size=32 data.max_prompt_length=256 data.max_response_length=512
+    A.actor.ppo_mini_batch_size=32 A.rollout.n=8 A.rollout.max_num_seqs=256 trainer.n_gpus_per_node=1
+    trainer.total_training_steps=2 trainer.val_before_train=false trainer.save_freq=-1
+    A.rollout.tensor_model_parallel_size=1
+"""
+# Each has its peak in another phase, or from another part.
+SETTINGS = {
+    "derived": ("0.5B", "A.rollout.gpu_memory_utilization=0.2"),
+    "checkpointed": (
+        "1.5B",
+        "A.rollout.gpu_memory_utilization=0.15 A.actor.strategy=fsdp2 A.actor.use_kl_loss=true "
+        "A.model.enable_gradient_checkpointing=true A.actor.ppo_max_token_len_per_gpu=49152",
+    ),
+    "ppo": ("1.5B", "A.rollout.gpu_memory_utilization=0.3 algorithm.adv_estimator=gae"),
+}
+
+
+def used_gib() -> float:
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / GIB
+
+
+def measure(words: list[str], run: Path) -> dict:
+    own, began, trace = used_gib(), time.monotonic(), [(0.0, 0.0)]
+    training = subprocess.Popen([sys.executable, "-m", "amdllm.train", *words, f"run.dir={run}"])
+    while training.poll() is None:
+        if (used := round(used_gib() - own, 2)) != trace[-1][1]:
+            trace.append((round(time.monotonic() - began, 2), used))
+        time.sleep(SAMPLE_EVERY_S)
+    if training.returncode:
+        sys.exit(f"{run} failed.")
+    estimate = json.loads((run / "plan.json").read_text())["memory"]
+    return {"device": torch.cuda.get_device_name(), "estimate": estimate, "trace_s_gib": trace}
+
+
+def report(name: str, result: dict) -> None:
+    phases = result["estimate"]["phases_gib"]
+    phase = max(phases, key=lambda phase: phases[phase]["total"])
+    estimated, measured = phases[phase]["total"], max(used for _, used in result["trace_s_gib"])
+    figures = f"estimated {estimated:.1f} GiB in '{phase}', measured {measured:.1f}, {estimated / measured - 1:+.1%}"
+    print(f"{name:<14}{figures} ({result['device']})")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--data", required=True, help="GSM8K's training file")
+    parser.add_argument("--tokenizer", required=True)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    given = parser.parse_args()
+    for name in given.settings:
+        size, words = SETTINGS[name]
+        model, result = given.folder / f"qwen-{size}", given.folder / f"{name}.json"
+        if not result.exists():
+            if not (model / "config.json").exists():
+                write_random_qwen(model, size, given.tokenizer)
+            job = f"{COMMON} {words}".replace("A.", "actor_rollout_ref.").split()
+            job += [f"model={model}", f"data.train_files={given.data}"]
+            result.write_text(json.dumps(measure(job, given.folder / name)))
+        report(name, json.loads(result.read_text()))
