@@ -31,7 +31,7 @@ def print_plan(console: Console, plan: Plan) -> None:
     lines = {
         "train": f"{'PPO' if algorithm == 'gae' else algorithm.upper()} on {plan.model}, {length}",
         "step": f"{data.train_batch_size} prompts x {rollout.n} answers of up to {data.max_response_length} tokens",
-        "data": "; ".join(map(_describe_data, plan.datasets)) or "read by the job's own class",
+        "data": _describe_data(plan.datasets),
         "reward": plan.reward.description,
         "on": f"{site.platform}, {ranks} ({site.how}); {rollout.name} generates",
         **({"memory": _describe_memory(plan.memory)} if plan.memory else {}),
@@ -41,12 +41,13 @@ def print_plan(console: Console, plan: Plan) -> None:
     print_lines(console, lines, plan.problems)
 
 
-def _describe_data(dataset: Dataset) -> str:
-    split = "training" if dataset.key == TRAIN else "validation"
-    notes = ", ".join(dict.fromkeys(note for found in dataset.surveys.values() for note in found.notes))
-    if not dataset.is_known:
-        return f"{split} rows not known"
-    return f"{dataset.rows:,} {split} rows{f' ({notes})' if notes else ''}"
+def _describe_data(datasets: Sequence[Dataset]) -> str:
+    def count(dataset: Dataset) -> str:
+        split = "training" if dataset.key == TRAIN else "validation"
+        return f"{dataset.rows:,} {split} rows" if dataset.is_known else f"{split} rows not known"
+
+    notes = dict.fromkeys(note for dataset in datasets for found in dataset.surveys.values() for note in found.notes)
+    return "; ".join([", ".join(map(count, datasets)), *notes]) or "read by the job's own class"
 
 
 def _describe_memory(memory: Memory) -> str:
