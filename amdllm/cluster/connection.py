@@ -2,12 +2,14 @@
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -67,10 +69,37 @@ def joined(address: str, config: DictConfig) -> Iterator[None]:
 def embedded(config: DictConfig, env_changes: Mapping[str, str | None]) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="amdllm-") as rendezvous:
         _change_env({**DRIVER_ENV, **EMBEDDED_ENV, **env_changes, "AMDLLM_RENDEZVOUS_DIR": rendezvous})
-        with ending_descendants(), _disconnecting():
+        with _authenticating(), ending_descendants(), _disconnecting():
             with no_metadata_query(), job_id_of_this_process():
                 _init({"include_dashboard": False} | _init_options(config) | {"address": "local"})
             yield
+
+
+@contextmanager
+def _authenticating() -> Iterator[None]:
+    """Loopback is open to every user of the machine. Left to make a token itself, Ray would save it in ~/.ray."""
+    changes = {} if "RAY_AUTH_MODE" in os.environ else {"RAY_AUTH_MODE": "token", **_token_unless_own()}
+    before = {name: os.environ.get(name) for name in changes}
+    _change_authentication(changes)
+    try:
+        yield
+    finally:
+        _change_authentication(before)
+
+
+def _token_unless_own() -> dict[str, str]:
+    is_named = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    is_saved = os.access(Path("~/.ray/auth_token").expanduser(), os.R_OK)
+    return {} if is_named or is_saved else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def _change_authentication(changes: Mapping[str, str | None]) -> None:
+    """Ray reads the mode when it is imported and the token at first use, and has no public way to read them again."""
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    _change_env(changes)
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _init(options: dict[str, Any]) -> None:
@@ -118,14 +147,14 @@ def _require_head(address: str) -> None:
         message = f"{address} is for Ray Client, which does not tell what each node has free."
         raise refusal(message, "cluster.address", fix="run on one of the nodes, with cluster.address=HOST:6379")
     try:
-        _greet(address)
+        greet(address)
     except (OSError, ValueError) as cause:
         fix = "cluster.address=HOST:6379 of a running head node, or cluster.address=local to start one here"
         message = f"No Ray cluster answers at {address}: {reading_fault(cause)}."
         raise refusal(message, "cluster.address", fix=fix) from None
 
 
-def _greet(address: str) -> None:
+def greet(address: str) -> None:
     """An open port proves little: a frozen head accepts connections too, and so does the dashboard."""
     parts = urlsplit(f"//{address}")
     if not parts.hostname or not parts.port:
