@@ -95,7 +95,7 @@ def _token_unless_own() -> dict[str, str]:
 
 def _change_authentication(changes: Mapping[str, str | None]) -> None:
     """Ray reads the mode when it is imported and the token at first use, and has no public way to read them again."""
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     _change_env(changes)
     Config.initialize("")
