@@ -4,12 +4,16 @@ choices:
   "*.model_dtype": &dtypes [fp32, float32, bf16, bfloat16, fp16, float16]
   "*.mixed_precision.*_dtype": *dtypes
   "*.lr_scheduler_type": [constant, cosine]
+  "*.optim.warmup_style": [constant, cosine]
+  "*.checkpoint.*_contents": [model, optimizer, extra, hf_model]
   actor_rollout_ref.actor.kl_loss_type: &estimators
     [kl, k1, abs, mse, k2, low_var_kl, k3, kl+, k1+, abs+, mse+, k2+, low_var_kl+, k3+]
   actor_rollout_ref.rollout.dtype: [bfloat16, float16, half, float32, float, auto]
   actor_rollout_ref.rollout.mode: [async]
+  actor_rollout_ref.rollout.quantization: [fp8, torchao, ascend]
   algorithm.kl_ctrl.type: [fixed, adaptive]
   algorithm.kl_penalty: *estimators
+  algorithm.rollout_correction.loss_type: [ppo_clip, reinforce]
   algorithm.rollout_correction.rollout_is: [token, sequence]
   data.truncation: [error, left, right, middle]
   reward.reward_manager.source: [register, importlib]
@@ -48,8 +52,12 @@ counts:
   - "*.rollout.*_parallel_size"
   - "*.megatron.*_parallel_size"
   - "*.n_gpus_per_node"
+  - "*.num_data_storage_units"
+  - "*.update_weights_bucket_megabytes"
+  - actor_rollout_ref.model.override_config.max_position_embeddings
   - data.max_prompt_length
   - data.max_response_length
+  - ray_kwargs.ray_init.num_cpus
   - trainer.nnodes
   - trainer.total_epochs
   - trainer.total_training_steps
@@ -57,6 +65,9 @@ counts:
 
 # Whole numbers of either sign.
 whole: ["*.fsdp_size", "*.lora_rank", "*.lora.rank", "*_max_samples", "*.top_k", "*.nnodes", "*seed", "trainer.*_freq"]
+
+# Sections that verl's YAML leaves out.
+sections: ["*.mixed_precision", "*.runtime_env", "*.runtime_env.env_vars", "*.overlong_buffer_cfg"]
 
 # A round bracket leaves its end out.
 ranges:
@@ -69,6 +80,7 @@ ranges:
   "*.kl_coef": "[0, inf)"
   "*.kl_loss_coef": "[0, inf)"
   actor_rollout_ref.actor.clip_ratio_c: (1, inf]
+  actor_rollout_ref.actor.policy_loss.dro_beta: (0, inf)
   algorithm.gamma: "[0, 1]"
   algorithm.lam: "[0, 1]"
   memory.gpu_gib: (0, inf)

@@ -20,6 +20,13 @@ moved:
   vllm: actor_rollout_ref.rollout.engine_kwargs.vllm  # As AMD's release notes write them.
   sglang: actor_rollout_ref.rollout.engine_kwargs.sglang
   actor_rollout_ref.actor.grad_clip: actor_rollout_ref.actor.optim.clip_grad
+  actor_rollout_ref.actor.fsdp_config.dtype: actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype
+  actor_rollout_ref.actor.fsdp_config.strategy: actor_rollout_ref.actor.strategy
+  actor_rollout_ref.actor.use_fused_kernels: actor_rollout_ref.model.use_fused_kernels
+  actor_rollout_ref.actor.use_remove_padding: actor_rollout_ref.model.use_remove_padding
+  actor_rollout_ref.ref.fsdp_config.dtype: actor_rollout_ref.ref.fsdp_config.mixed_precision.param_dtype
+  critic.fsdp.dtype: critic.fsdp.mixed_precision.param_dtype
+  critic.fsdp.strategy: critic.strategy
   critic.grad_clip: critic.optim.clip_grad
   critic.ppo_max_token_len_per_gpu: critic.ppo_infer_max_token_len_per_gpu
   critic.ulysses_sequence_parallel_size: critic.fsdp.ulysses_sequence_parallel_size
@@ -28,23 +35,34 @@ moved:
 # Keys that nothing reads, and that have no successor. Setting one would change the experiment if it worked.
 dead:
   - actor_rollout_ref.actor.freeze_vision_tower
+  - actor_rollout_ref.actor.router_replay.mode
+  - actor_rollout_ref.rollout.do_sample
   - actor_rollout_ref.rollout.over_sample_rate
-  - algorithm.use_pf_ppo
 
 # The same, but the run is no different without them.
 idle:
   - actor_rollout_ref.actor.use_prefix_grouper
   - actor_rollout_ref.hybrid_engine
+  - actor_rollout_ref.model.tiled_mlp.enabled
   - actor_rollout_ref.nccl_timeout
   - actor_rollout_ref.rollout.multi_stage_wake_up
   - actor_rollout_ref.rollout.multi_turn.num_repeat_rollouts
+  - algorithm.filter_groups.max_num_gen_batches
   - critic.forward_max_token_len_per_gpu
+  - critic.forward_micro_batch_size_per_gpu
   - data.return_raw_input_ids
   - reward_model.model.external_lib
   - reward_model.model.trust_remote_code
   - trainer.balance_batch
   - trainer.esi_redundant_time
   - trainer.ray_wait_register_center_timeout
+
+# Estimators that verl registers, and to which the trainer does not pass what they need.
+unfed_estimators:
+  remax: {lacks: greedy baseline, nearest: rloo}
+  gdpo: {lacks: parts of the reward, nearest: grpo}
+  optimal_token_baseline: {lacks: sum_pi_squared, nearest: opo}
+  tir_optimal_token_baseline: {lacks: sum_pi_squared, nearest: opo}
 
 # Keys that are read only when a switch is on.
 switched:

@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from amdllm.problems import refusal
 
 _FLAGS = {"--config-name": "config_name", "-cn": "config_name", "--config-path": "config_path", "-cp": "config_path"}
-_PATH_KEY = re.compile(r"(^|[._])(path|dir|files|model|replay|tuning_run|column|encoding)$")
+_PATH_KEY = re.compile(r"(^|\.)(model|replay|tuning_run|encoding)$|[._](path|dir|files|column)$")
 _PATTERN_KEYS = ("scoring.pattern", "scoring.format")
 
 
@@ -47,7 +47,7 @@ def _parse(key: str, value: str) -> Override:
         return parser.parse_override(f"{key}={_quote(_unquote(value))}")
     if value.startswith("[") and value.endswith("]"):
         literal = f"{key}=[{','.join(_quote(_unquote(item.strip())) for item in value[1:-1].split(','))}]"
-    is_path = _PATH_KEY.search(key)
+    is_path = _PATH_KEY.search(key.lstrip("+"))
     try:
         override = parser.parse_override(key if key.startswith("~") and not value else f"{key}={value}")
         if not (is_path and (override.is_sweep_override() or isinstance(override.value(), int | float))):

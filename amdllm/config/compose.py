@@ -18,10 +18,11 @@ from amdllm.config.recipes import read_yaml, recipe_chain
 from amdllm.config.schema import check_own_keys, own_defaults
 from amdllm.config.shipped import CONF
 from amdllm.config.strays import Stray, find_strays
-from amdllm.config.trees import flatten, remove_added
+from amdllm.config.trees import flatten, is_under, remove_added
 from amdllm.problems import first_line, refusal
 
 WITHOUT_VERL = CONF / "without_verl"
+OTHER_ENGINES = ("megatron", "veomni", "torchtitan")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ def compose_job(words: Sequence[str], needs_verl: bool = True) -> Job:
 
     verl = None if folder == WITHOUT_VERL else verl_config_folder().parents[1]
     strays = list(find_strays(flatten(config), stock, own_defaults(), added, verl))
+    _require_engine(strays, stock)
     for stray in strays:
         if stray.is_mistake:
             remove_added(config, stray.key, stock)
@@ -76,6 +78,15 @@ def verl_config_folder() -> Path:
     if spec is None or spec.origin is None:
         raise refusal("Training needs verl, which is not installed.", fix="install amdllm with its [train] extra")
     return Path(spec.origin).parent / "trainer" / "config"
+
+
+def _require_engine(strays: list[Stray], stock: dict[str, Any]) -> None:
+    """Each engine has keys of its own, and none of them is a misspelling of FSDP's."""
+    for engine in OTHER_ENGINES:
+        section = f"actor_rollout_ref.actor.{engine}"
+        keys = [stray.key for stray in strays if is_under(stray.key, section)]
+        if keys and stock.get("model_engine", engine) != engine:
+            raise refusal(f"The keys under {section} need that engine.", *keys, fix=f"model_engine={engine}")
 
 
 def _primary_folder(arguments: Arguments) -> Path:
@@ -95,7 +106,8 @@ def _is_hydras(override: Override, folder: Path) -> bool:
     """A choice among config groups, or one of Hydra's own settings."""
     name = override.key_or_group
     folders = [folder, verl_config_folder()] if _is_the_users(folder) else [folder]
-    is_group = any((folder / name).is_dir() for folder in folders) and not isinstance(override.value(), dict)
+    is_choice = not override.is_delete() and not isinstance(override.value(), dict)
+    is_group = is_choice and any((folder / name).is_dir() for folder in folders)
     return is_group or override.package is not None or "/" in name or name.startswith("hydra.")
 
 
@@ -120,7 +132,9 @@ def _apply(config: DictConfig, override: Override, stock: dict[str, Any]) -> dic
     key = override.key_or_group
     if override.is_delete():
         remove_added(config, key, stock)
-        return {key: None}
+        own = {known: value for known, value in flatten(own_defaults()).items() if is_under(known, key)}
+        _set(config, own)  # amdllm's keys return to their defaults.
+        return own or {key: None}
     settings = flatten({key: override.value()})
     _set(config, settings)
     return settings

@@ -42,8 +42,11 @@ def _chain(path: Path, folders: Sequence[Path], seen: tuple[Path, ...]) -> list[
     for entry in defaults if isinstance(defaults, list) else [defaults]:
         if isinstance(entry, dict):  # A choice among verl's config groups, which Hydra resolves.
             chain.append({"defaults": [entry]})
-        elif entry != "_self_":
+        elif entry not in ("_self_", "ppo_trainer"):  # Every recipe extends verl's config.
             chain += _chain(_find(str(entry), [path.parent, *folders], seen), folders, seen)
+    if engine := recipe.pop("model_engine", None):  # As a plain value it would choose nothing.
+        chain.append({"defaults": [{"override /model_engine": engine}]})
+    recipe.pop("hydra", None)
     return [*chain, recipe]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.config.shipped import read_conf
-from amdllm.config.trees import Unset, is_under
+from amdllm.config.trees import Unset, is_under, sections_of
 from amdllm.problems import nearest
 
 VERLS_DATACLASSES = ("workers/config/*.py", "trainer/config/*.py", "utils/profiler/config.py", "utils/skip/config.py")
@@ -38,7 +38,7 @@ def find_strays(
 ) -> Iterator[Stray]:
     """`values` is the whole config, flat. `added` came with a + or from a file, and `own` are amdllm's sections."""
     rules, own, added = read_conf("verl_keys.yaml"), set(own), set(added)
-    sections = {key[:end] for key in stock for end, character in enumerate(key) if character == "."}
+    sections = {section for key in stock for section in sections_of(key)}
     read_anyway = [*rules["moved"], *rules["undeclared"], *FREE_OWN_KEYS]
     interpolations = " ".join(text for text in map(str, values.values()) if "${" in text)
     for key, value in values.items():

@@ -25,6 +25,10 @@ def flatten(tree: Any) -> dict[str, Any]:
     return dict(leaves(OmegaConf.to_container(tree) if isinstance(tree, DictConfig) else tree, ()))
 
 
+def sections_of(key: str) -> list[str]:
+    return [key[:end] for end, character in enumerate(key) if character == "."]
+
+
 def is_under(key: str, pattern: str) -> bool:
     return fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")
 

@@ -26,6 +26,12 @@ def share_of(draft: Draft, role: str) -> int:
     return max(mini_batch * draft[SAMPLES] // data_ranks(draft, ACTOR if role == ROLLOUT else role), 1)
 
 
+def samples_in_pass(draft: Draft, role: str) -> int:
+    """On one rank. Log-probabilities are taken of a whole batch, unless a separate rollout sends it in parts."""
+    is_whole = role in (ROLLOUT, REFERENCE) and draft["trainer.v1.trainer_mode"] != "separate_async"
+    return share_of(draft, role) * (draft[BATCH] // draft[MINI_BATCH] if is_whole else 1)
+
+
 def is_dynamic(draft: Draft, role: str) -> bool:
     """verl never passes the critic's own choice on to its engine."""
     return role == "critic" or bool(draft[f"{REFERENCE}.log_prob_use_dynamic_bsz" if role == REFERENCE else DYNAMIC])
@@ -57,9 +63,11 @@ def check_batches(draft: Draft, rows: int | None) -> None:
     if bool(draft[key := f"{ROLLOUT}.log_prob_use_dynamic_bsz"]) != bool(draft[DYNAMIC]):
         message = "The update and the log-probability pass share an engine, which batches in one way."
         draft.reject(message, DYNAMIC, key, mend={key: bool(draft[DYNAMIC])})
-    for role in MICRO_BATCH:
-        if not is_dynamic(draft, role) and (role != REFERENCE or draft.has_reference):
+    for role in (ACTOR, ROLLOUT, REFERENCE):
+        if role in passes(draft) and not is_dynamic(draft, role):
             _check_micro_batch(draft, role)
+        elif role == REFERENCE and draft.has_reference and not draft[DYNAMIC]:
+            _settle_unused_reference_size(draft)
 
 
 def check_steps(draft: Draft, rows: int | None) -> None:
@@ -124,7 +132,9 @@ def _check_critic_mini_batch(draft: Draft) -> None:
 
 
 def _check_generation_batch(draft: Draft) -> None:
-    if draft[key := "data.gen_batch_size"] and draft[BATCH] % draft[key]:
+    refills = draft["algorithm.filter_groups.enable"] or draft["trainer.v1.sampler.sync_refill_failed_groups"]
+    fetches_singly = refills or draft["trainer.v1.trainer_mode"] != "sync"  # verl then sets this size to 1.
+    if draft[key := "data.gen_batch_size"] and draft[BATCH] % draft[key] and not fetches_singly:
         message = f"Prompts are fetched {draft[key]} at a time, which does not divide a batch of {draft[BATCH]}."
         draft.reject(message, key, BATCH, mend={key: None})
     if draft["trainer.v1.trainer_mode"] == "separate_async":
@@ -144,6 +154,15 @@ def _settle_critic_batching(draft: Draft) -> None:
         draft.reject(message, key, mend={key: True})
     elif given:
         draft.advise(f"This size has no effect. {message}", *given, mend={key: True} | dict.fromkeys(given))
+
+
+def _settle_unused_reference_size(draft: Draft) -> None:
+    """With an adapter, or batches by tokens, nothing reads it. verl's validation still asks for exactly one."""
+    key = MICRO_BATCH[REFERENCE]
+    if draft[old := key.removesuffix("_per_gpu")] and draft[key]:
+        draft.reject("verl takes only one of these two sizes.", old, key, mend={old: None})
+    elif not draft[old] and not draft[key]:
+        draft.replace(key, draft[MICRO_BATCH[ROLLOUT]], "verl asks for this size, and does not use it.")
 
 
 def _derive_batching(draft: Draft) -> None:
@@ -170,4 +189,8 @@ def _check_micro_batch(draft: Draft, role: str) -> None:
             draft.derive(key, size, "As in the update.")
     elif share % draft[key]:
         message = f"{share * ranks} samples a mini-batch split into {share} a GPU, which {draft[key]} does not divide."
-        draft.reject(message, key, MINI_BATCH, SAMPLES, mend={key: fitting(draft[key])})
+        keys, mend = (key, MINI_BATCH, SAMPLES), {key: fitting(draft[key])}
+        if samples_in_pass(draft, role) % draft[key]:
+            draft.reject(message, *keys, mend=mend)
+        else:
+            draft.advise(f"{message} A step would fail if it lost a mini-batch of answers.", *keys, mend=mend)

@@ -17,6 +17,7 @@ from amdllm.problems import Problem, error, first_line, refusal, warning
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 MODEL, REFERENCE = "actor_rollout_ref.model", "actor_rollout_ref.ref"
+JUDGE = "reward.reward_model"
 GPUS, NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
 POLICY_PATH, CRITIC_PATH = "actor_rollout_ref.model.path", "critic.model.path"
 

@@ -5,7 +5,8 @@ from typing import Any
 from amdllm.config.schema import check_own_keys
 from amdllm.config.shipped import read_conf
 from amdllm.config.trees import Unset, is_under
-from amdllm.planning.draft import Draft
+from amdllm.planning.draft import ROLLOUT, Draft
+from amdllm.problems import nearest
 
 
 def settle_strays(draft: Draft) -> None:
@@ -20,7 +21,7 @@ def translate_moved_keys(draft: Draft) -> None:
     for key, value in _changed(draft).items():
         old = next((name for name in moved if is_under(key, name)), None)
         new = moved[old] + key.removeprefix(old) if old else None
-        if new is None or not draft.is_read(key):
+        if new is None or not draft.is_read(key) or (key in draft.job.stock and written.get(new) == value):
             continue
         if new in draft.job.typed and written.get(new) != value:
             reset = {key: draft.job.stock.get(key, Unset)}
@@ -38,8 +39,20 @@ def check_unread_keys(draft: Draft) -> None:
             draft.reject("Nothing in verl's trainer reads this key, so the run would not do it.", key, mend=reset)
         elif key in rules["idle"]:
             draft.advise("Nothing in verl's trainer reads this key.", key, mend=reset)
-        elif switch and not draft[switch]:
+        elif switch and not draft[switch] and not draft.is_given(switch) and draft[key] != 0:
             draft.advise(f"This key has no effect while {switch} is off.", key, mend={switch: True})
+
+
+def check_engine_options(draft: Draft) -> None:
+    """verl passes on only those under the name of the engine."""
+    section, engine = f"{ROLLOUT}.engine_kwargs", draft[f"{ROLLOUT}.name"]
+    engines = [*read_conf("values.yaml")["registries"][f"{ROLLOUT}.name"], engine]
+    for key, value in _changed(draft).items():
+        name = key.removeprefix(f"{section}.")
+        first, _, rest = name.partition(".")
+        if name != key and first not in engines:
+            meant = f"{section}.{engine}.{rest if rest and nearest(first, engines) else name}"
+            draft.reject(f"No engine is called {first}, so none would get this.", key, mend={key: Unset, meant: value})
 
 
 def _changed(draft: Draft) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from amdllm.planning.batches import MINI_BATCH, SAMPLES
-from amdllm.planning.draft import ACTOR, GPUS, NODES, ROLLOUT, Draft
+from amdllm.planning.draft import GPUS, JUDGE, NODES, ROLLOUT, Draft
 from amdllm.planning.parallel import DP, TP, group_size, replica_fits, roles
 from amdllm.planning.site import Site
 from amdllm.problems import error, refusal, warning
@@ -56,10 +56,9 @@ def cpus_needed(ranks: int, storage_units: int) -> int:
 
 
 def _pools(draft: Draft, site: Site) -> list[Pool]:
-    judge = "reward.reward_model"
     wanted = {
         ("the separate rollout", ROLLOUT): draft["trainer.v1.trainer_mode"] == "separate_async",
-        ("the reward model", judge): draft[f"{judge}.enable_resource_pool"],
+        ("the reward model", JUDGE): draft[f"{JUDGE}.enable_resource_pool"],
         ("the teacher", "distillation"): draft["distillation.enabled"],
     }
     pools = []
@@ -110,7 +109,7 @@ def _derive_ranks(draft: Draft, site: Site, free: list[int]) -> None:
         ranks = nodes * gpus
         if not replica_fits(tp, dp, gpus, nodes) or any(ranks % group for group in groups):
             return f"they work in groups of {math.lcm(tp * dp, *groups)}", f"use parallel sizes that divide {ranks}"
-        if samples % (ranks // group_size(draft, ACTOR)):
+        if any(samples % (ranks // group) for group in groups):
             fix = f"make {MINI_BATCH} and data.train_batch_size multiples of {ranks}"
             return f"the {samples} samples of a mini-batch must split evenly", fix
         return None

@@ -43,7 +43,7 @@ def config_changes(draft: Draft, site: Site) -> dict[str, Any]:
     """verl's override_config does not reach vLLM, so a longer context goes into the overlay."""
     entries = [entry for entry in load_workarounds() if entry.applies(draft.config, site.nodes[0].versions, {})]
     changes = {key: value for entry in entries for key, value in entry.model_config.items()}
-    positions = draft[f"{MODEL}.override_config.{POSITIONS}"]
+    positions = _overrides(draft, MODEL).get(POSITIONS)
     return changes | ({POSITIONS: positions} if positions else {})
 
 
@@ -126,8 +126,7 @@ def _read_size(draft: Draft, key: str, changes: dict[str, Any], reach: Reach) ->
     source, fix = draft[key], f"{named_by}= a hub name in reach, or a folder with config.json and the weights"
     try:
         config = _read_config(draft[f"{section}.hf_config_path"] or source)
-        overrides: Any = OmegaConf.to_container(draft[f"{section}.override_config"] or OmegaConf.create(), resolve=True)
-        return model_size(config | overrides | changes)
+        return model_size(config | _overrides(draft, section) | changes)
     except ModelNotFoundError as cause:
         if reach.must and not reach.on_cluster and "://" not in source:  # The nodes may have what this machine lacks.
             draft.problems.append(error(str(cause), named_by, fix=fix))
@@ -140,6 +139,12 @@ def _read_size(draft: Draft, key: str, changes: dict[str, Any], reach: Reach) ->
         message = f"Memory, heads and context were not checked: the config.json of {source} has no {cause}."
         draft.problems.append(warning(message, named_by, fix=f"add {cause} to it"))
     return None
+
+
+def _overrides(draft: Draft, section: str) -> dict[str, Any]:
+    """Scripts for Megatron put them under `model_config`, which verl then takes instead."""
+    given: Any = OmegaConf.to_container(draft[f"{section}.override_config"] or OmegaConf.create(), resolve=True)
+    return nested if isinstance(nested := given.get("model_config"), dict) else given
 
 
 def _read_config(source: str) -> dict[str, Any]:

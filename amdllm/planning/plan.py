@@ -1,5 +1,6 @@
 """From a job and the hardware to everything that a run needs."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -14,16 +15,18 @@ from amdllm.hardware.node import Node
 from amdllm.hardware.variables import redact
 from amdllm.models.size import ModelSize
 from amdllm.planning import algorithm, batches, environment, keys, lengths, models, parallel, rewards, software
+from amdllm.planning.adapters import check_adapter
 from amdllm.planning.datasets import Dataset, plan_datasets, training_rows
 from amdllm.planning.delivery import Delivery, plan_delivery
 from amdllm.planning.draft import ACTOR, POLICY_PATH, ROLLOUT, Derived, Draft, refusing_bad_values
 from amdllm.planning.environment import Environment, Variable
 from amdllm.planning.layout import derive_layout, likely_ranks
 from amdllm.planning.memory.fit import Memory, plan_memory
+from amdllm.planning.objective import check_objective
 from amdllm.planning.paths import place_run, settle_paths
 from amdllm.planning.ray_start import ray_start_env
 from amdllm.planning.site import Reach, Site, find_site
-from amdllm.planning.values import check_values
+from amdllm.planning.values import check_interpolations, check_values
 from amdllm.problems import Problem, Refusal, has_error
 
 
@@ -66,9 +69,14 @@ class Plan:
                 "memory": self.memory.as_json() if self.memory else None,
                 "env": self.env_values(),
                 "env_owners": {name: variable.owner for name, variable in self.env.items()},
-                "config": OmegaConf.to_container(self.config),
+                "config": _in_strict_json(OmegaConf.to_container(self.config)),
             }
         )
+
+
+def _in_strict_json(tree: Any) -> Any:
+    """JSON has no infinity, so a value such as clip_grad=inf becomes text."""
+    return json.loads(json.dumps(tree, default=str), parse_constant=str)
 
 
 def make_plan(job: Job, nodes: Sequence[Node], *, dry: bool, shell: Mapping[str, str] = os.environ) -> Plan:
@@ -87,7 +95,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     site = find_site(draft, nodes, may_assume=dry)
     reach = Reach(must=not dry, on_cluster=not site.embedded)
     draft.config.platform = site.platform
-    algorithm.check_algorithm(draft)
+    check_objective(draft)
     models.assign_models(draft)
     settle_paths(draft, site, shell)
     model, run_dir = draft[POLICY_PATH], place_run(draft, draft.job.name, shell)
@@ -123,6 +131,8 @@ def _check_keys(draft: Draft, shell: Mapping[str, str]) -> None:
     keys.settle_strays(draft)
     keys.translate_moved_keys(draft)
     check_values(draft, shell)
+    draft.derive_from_conf("defaults.yaml")
+    check_interpolations(draft, shell, may_wait=True)
     keys.check_unread_keys(draft)
 
 
@@ -131,13 +141,15 @@ def _derive_defaults(draft: Draft, site: Site, run_dir: Path) -> None:
     draft.derive("trainer.default_local_dir", str(run_dir / "checkpoints"), reason)
     draft.derive("trainer.validation_data_dir", str(run_dir / "validation"), reason)
     draft.derive("trainer.experiment_name", run_dir.name, "The name of the run folder.")
-    draft.derive_from_conf("defaults.yaml")
     draft.derive_from_conf("platform/cpu.yaml" if site.platform == "cpu" else "platform/gpu.yaml")
 
 
 def _check_trainer(draft: Draft, site: Site) -> None:
     algorithm.check_trainer(draft)
     algorithm.check_platform(draft, site)
+    algorithm.check_sampling(draft)
+    check_adapter(draft, site)
+    keys.check_engine_options(draft)
     algorithm.check_separate_rollout(draft)
 
 
@@ -147,7 +159,7 @@ def _divide_work(
     parallel.check_before_layout(draft, site, sizes)
     batches.check_batch_fills(draft, rows, likely_ranks(draft, site))
     derive_layout(draft, site)
-    check_values(draft, shell, interpolated=True)
+    check_interpolations(draft, shell, may_wait=False)
     parallel.check_after_layout(draft, sizes)
     batches.check_batches(draft, rows)
     batches.check_steps(draft, rows)

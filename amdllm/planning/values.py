@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from amdllm.config.shipped import read_conf
-from amdllm.config.trees import Unset
+from amdllm.config.trees import Unset, sections_of
 from amdllm.planning.draft import MODEL, Draft
 from amdllm.problems import nearest, refusal
 
@@ -15,33 +19,44 @@ TRUTHS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "fal
 MAY_BE_NULL = (
     "*.clip_ratio_low", "*.clip_ratio_high", "*.model_dtype", "*.lr_warmup_steps", "*.rollout_is_threshold",
     "*_key", "data.val_files", "data.image_patch_size", "data.filter_overlong_prompts_workers",
-    "*.target_modules", "*.exclude_modules", "*profiler.*", "*.max_num_batched_tokens",
+    "*.target_modules", "*.exclude_modules", "*profiler.*", "*.max_num_batched_tokens", "*.engine_kwargs.*",
 )  # fmt: skip
 
 
-def check_values(draft: Draft, shell: Mapping[str, str], interpolated: bool = False) -> None:
-    """An interpolation may depend on the hardware, so those are checked in a second pass."""
+def check_values(draft: Draft, shell: Mapping[str, str]) -> None:
     written, stock = draft.written(), draft.job.stock
-    sections = {key[:end] for key in stock for end, character in enumerate(key) if character == "."}
+    sections = {section for key in stock for section in sections_of(key)}
+    overgrown = {section for key in draft.given for section in sections_of(key) if section in stock}
+    for key in sorted(draft.given | overgrown):
+        has_keys = any(other.startswith(f"{key}.") for other in written)
+        if key in sections and not has_keys:
+            example = next(known for known in stock if known.startswith(f"{key}.") and "_target_" not in known)
+            raise refusal(f"{key} is a section of keys, not a value.", key, fix=f"set a key in it, such as {example}")
+        if key in written and "${" not in str(written[key]):
+            _check(draft, key, written[key], shell)
+        elif key in stock and key not in written and not (stock[key] == {} or _matches(key, MAY_BE_NULL)):
+            _check(draft, key, _resolved(draft, key) if has_keys else None, shell)
+
+
+def check_interpolations(draft: Draft, shell: Mapping[str, str], may_wait: bool) -> None:
+    """One may depend on what the hardware decides, so they are checked before the layout and again after it."""
+    written = draft.written()
     for key in sorted(draft.given):
-        if key in sections and not interpolated:
-            _require_section(draft, key, written)
-        elif ("${" in str(written.get(key))) == interpolated and not _matches(key, FREE_FORM):
-            if key in written:
-                _check(draft, key, draft[key] if interpolated else written[key], shell)
-            elif key in stock and stock[key] != {} and not _matches(key, MAY_BE_NULL):
-                _check(draft, key, next(({} for other in written if other.startswith(f"{key}.")), None), shell)
+        if "${" in str(written.get(key)):
+            with suppress(OmegaConfBaseException) if may_wait else nullcontext():
+                _check(draft, key, _resolved(draft, key), shell)
 
 
-def _require_section(draft: Draft, key: str, written: Mapping[str, Any]) -> None:
-    if not any(other.startswith(f"{key}.") for other in written):
-        example = next(known for known in draft.job.stock if known.startswith(f"{key}.") and "_target_" not in known)
-        raise refusal(f"{key} is a section of keys, not a value.", key, fix=f"set a key in it, such as {example}")
+def _resolved(draft: Draft, key: str) -> Any:
+    value = draft[key]
+    return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
 
 
 def _check(draft: Draft, key: str, value: Any, shell: Mapping[str, str]) -> None:
     rules, usual = read_conf("values.yaml"), draft.job.stock.get(key)
     default = {key: None if usual == "???" else draft.job.stock.get(key, Unset)}
+    if _matches(key, FREE_FORM) and key not in rules["counts"] and not _holds_keys(key, usual, rules):
+        return
     if value is None or value == "???":
         is_optional = usual in (None, "???") or "null" in str(usual) or _matches(key, MAY_BE_NULL)
         if not is_optional:
@@ -84,13 +99,23 @@ def _fault(key: str, value: Any, usual: Any, rules: Mapping[str, Any]) -> str | 
         return None if type(value) is int else "a whole number"
     if bounds := _lookup(key, rules["ranges"]):
         return None if is_number and _is_within(value, bounds) else f"a number in {bounds}"
-    if isinstance(usual, bool) or str(usual).lower().endswith(("false}", "true}")):
+    if isinstance(usual, bool) or key.endswith(".enable") or str(usual).lower().endswith(("false}", "true}")):
         return None if value in (True, False) else "true or false"
     if isinstance(usual, int | float):
         return None if is_number or key.endswith("_threshold") else "a number"
-    if key.endswith(("path", "_dir", "_key")):
+    if _holds_keys(key, usual, rules):
+        return None if isinstance(value, dict) else "a section of keys"
+    if key.endswith(("path", "_dir", "_key", "_template", ".load_format")):
         return None if isinstance(value, str) else "text"
-    return None
+    if key.endswith(("_files", "_modules")) or "${" in str(usual):
+        return None
+    if isinstance(usual, list):
+        return None if isinstance(value, list) else "a list"
+    return "text" if isinstance(usual, str) and isinstance(value, list | dict) else None
+
+
+def _holds_keys(key: str, usual: Any, rules: Mapping[str, Any]) -> bool:
+    return usual == {} or _matches(key, rules["sections"])
 
 
 def _as_meant(key: str, value: Any, usual: Any, rules: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -65,8 +65,11 @@ def test_a_users_recipe_extends_a_shipped_one(tmp_path, monkeypatch):
         assert job.config.model == "builtin:tiny" and "actor_rollout_ref.rollout.n" in job.given
 
 
-def test_a_recipe_can_choose_among_verls_groups(tmp_path):
-    (tmp_path / "m.yaml").write_text("defaults:\n  - override /model_engine: megatron\nmodel: x\n")
+@pytest.mark.parametrize(
+    "text", ["defaults:\n  - override /model_engine: megatron", "defaults: [ppo_trainer]\nmodel_engine: megatron"]
+)
+def test_a_recipe_can_choose_among_verls_groups(text, tmp_path):
+    (tmp_path / "m.yaml").write_text(text)
     assert compose_job([f"+recipe={tmp_path}/m.yaml"]).config.critic.strategy == "megatron"
 
 

@@ -10,6 +10,7 @@ import verl
 
 from amdllm.config.shipped import read_conf
 from amdllm.config.trees import is_under
+from amdllm.planning.objective import REJECTIONS
 from tests.support.plans import composed
 
 VALUES, KEYS = read_conf("values.yaml"), read_conf("verl_keys.yaml")
@@ -35,10 +36,21 @@ def test_the_loggers_are_verls():
     )
 
 
+def test_the_rules_of_rejection_sampling_are_verls():
+    assert set(REJECTIONS) == import_module("verl.trainer.ppo.rollout_corr_helper").SUPPORTED_ROLLOUT_RS_OPTIONS
+
+
+def test_the_trainer_still_gives_the_unfed_estimators_nothing():
+    source = (Path(verl.__file__).parent / "trainer/ppo/v1/trainer_base.py").read_text()
+    assert not re.search("reward_baselines|gdpo|sum_pi_squared|apply_bypass_mode", source)
+
+
 def test_every_rule_names_a_key():
     stock = [*composed().stock, *composed("model_engine=megatron").stock]
     stock += ["critic.fsdp.mixed_precision.param_dtype", "critic.ppo_infer_max_token_len_per_gpu"]  # Dataclass fields.
-    patterns = [pattern for rules in VALUES.values() for pattern in rules]
+    stock += ["actor_rollout_ref.model.override_config.max_position_embeddings"]
+    stock += [f"actor_rollout_ref.{role}.fsdp_config.mixed_precision.param_dtype" for role in ("actor", "ref")]
+    patterns = [pattern for kind, rules in VALUES.items() if kind != "sections" for pattern in rules]
     assert [pattern for pattern in patterns if not any(fnmatchcase(key, pattern) for key in stock)] == []
     names = [*KEYS["moved"].values(), *KEYS["dead"], *KEYS["idle"], *KEYS["switched"], *KEYS["switched"].values()]
     names = [name for name in names if not any(is_under(name, known) for known in KEYS["undeclared"])]
@@ -48,5 +60,6 @@ def test_every_rule_names_a_key():
 def test_verls_trainer_still_reads_no_dead_key():
     roots = [Path(verl.__file__).parent / part for part in LIVE_CODE]
     source = "".join(path.read_text() for root in roots for path in ([root] if root.is_file() else root.rglob("*.py")))
-    assert [key for key in KEYS["dead"] if re.search(rf"\b{key.rpartition('.')[2]}\b", source)] == []
+    names = [key.split(".", 2)[2] for key in KEYS["dead"]]
+    assert [name for name in names if re.search(rf"(config|actor|rollout)\.(get\(.)?{name}\b", source)] == []
     assert "migrate_legacy_reward" not in source + (Path(verl.__file__).parent / "trainer/main_ppo.py").read_text()

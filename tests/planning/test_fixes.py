@@ -57,6 +57,11 @@ VALUES = {
 WORDS = [f"{key}={value}" for key, values in VALUES.items() for value in values]
 
 
+def fixes_for_lost_answers(planned):
+    """The formulas ask for sizes that are safe then too. The plan only warns of those that are not."""
+    return [problem.fix for problem in planned.problems if "lost a mini-batch of answers" in problem.message]
+
+
 @settings(derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck))
 @given(
     words=st.lists(st.sampled_from(WORDS), min_size=4, max_size=12),
@@ -77,4 +82,6 @@ def test_pasting_every_fix_once_gives_a_clean_plan(words, estimator, nodes, mode
     mended = plan(*job, *fixes(first), nodes=nodes) if first.is_broken else first
 
     assert fixes(mended) == []
+    if safer := fixes_for_lost_answers(mended):
+        mended = plan(*job, *fixes(first), *safer, nodes=nodes)
     assert broken_rules(mended.config, MODELS[model], rows) == []

@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.planning.test_fixes import fixes_for_lost_answers
 from tests.support.inputs import MODELS, described_model
-from tests.support.plans import BASE, cluster, fixes, node, plan, spelt_out
+from tests.support.plans import BASE, OFFLINE, cluster, fixes, node, plan, spelt_out
 from tests.support.verl_rules import broken_rules
 
 FLASH = {"flash_attn": "2.8"}
@@ -11,6 +12,7 @@ DYNAMIC, PPO, MEGATRON = "actor.use_dynamic_bsz=True", "algorithm.adv_estimator=
 MICRO, LOG_PROB = "actor.ppo_micro_batch_size_per_gpu", "rollout.log_prob_micro_batch_size_per_gpu"
 TP, DP = "rollout.tensor_model_parallel_size", "rollout.data_parallel_size"
 SHARDS, MOE = "actor.ulysses_sequence_parallel_size", f"model={described_model('Qwen3-30B-A3B')} {DYNAMIC}"
+JUDGE = "reward.reward_model"
 SEPARATE = "trainer.v1.trainer_mode=separate_async trainer.n_gpus_per_node=4 rollout.nnodes=1 rollout.n_gpus_per_node=4"
 
 # The words after BASE, part of the first error's message, and its fix.
@@ -113,6 +115,12 @@ RULES = {
     "L5": ("data.max_prompt_length=8", "prompts of data.train_files have more than 8", "data.max_prompt_length=20"),
     "O1": ("rollout.temperature=0 rollout.val_kwargs.do_sample=true", "temperature 0", "rollout.temperature=1.0"),
     "O1, LoRA": ("model.lora_rank=1024", "up to rank 512", "model.lora.merge=true"),
+    "vLLM's step": ("rollout.max_num_batched_tokens=128", "256 sequences", "rollout.max_num_batched_tokens=256"),
+    "reward model": (
+        f"{JUDGE}.enable=true {JUDGE}.model_path={described_model()} {JUDGE}.{TP}=16",
+        "asks for 16 GPUs, and has 8",
+        f"{JUDGE}.{TP}=1",
+    ),
     "async save": ("actor.checkpoint.async_save=True", "start again from 0", "actor.checkpoint.async_save=false"),
 }
 
@@ -128,7 +136,7 @@ def test_a_broken_rule_is_refused_and_its_fix_mends_it(rule):
     first = next(problem for problem in broken.problems if problem.severity == "error")
     assert message in first.message and first.fix.split() == spelt_out(fix) and first.keys
 
-    mended = base_plan(words, *fixes(broken))
+    mended = base_plan(words, *fixes(broken), *fixes_for_lost_answers(broken))
     assert fixes(mended) == []
     if MEGATRON not in words:
         assert broken_rules(mended.config, MODELS["Qwen2-7B-Instruct"], rows=2048) == []
@@ -142,10 +150,19 @@ def test_a_broken_rule_is_refused_and_its_fix_mends_it(rule):
         f"trainer.nnodes=2 {SHARDS}=4 {TP}=4 {DP}=4 actor.fsdp_config.fsdp_size=8",
         f"{MOE} {TP}=4 {DP}=2 rollout.expert_parallel_size=8",
         "trainer.n_gpus_per_node=1 rollout.tensor_model_parallel_size=1 actor.fsdp_config.fsdp_size=1",
+        "algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc data.gen_batch_size=768",
+        "model.lora_rank=8 actor.use_kl_loss=true ref.log_prob_micro_batch_size=7",
+        "rollout.n=1 distillation.enabled=true distillation.nnodes=1 distillation.distillation_loss.use_task_rewards=0",
     ],
 )
 def test_what_verl_can_run_raises_no_problem(words):
     assert base_plan(words).problems == []
+
+
+def test_the_gpus_that_are_derived_suit_the_critic_as_well_as_the_actor():
+    words = spelt_out(f"{PPO} {SHARDS}=2 data.train_batch_size=6 actor.ppo_mini_batch_size=6")
+    planned = plan(*OFFLINE, *words, nodes=[node(gpus=4, versions=FLASH)])
+    assert planned.config.trainer.n_gpus_per_node == 2 and not planned.is_broken
 
 
 def test_a_default_of_verls_that_cannot_work_is_replaced_with_a_notice():
@@ -154,6 +171,11 @@ def test_a_default_of_verls_that_cannot_work_is_replaced_with_a_notice():
     long = base_plan(f"{DYNAMIC} data.max_response_length=20000")
     assert broken_rules(long.config, MODELS["Qwen2-7B-Instruct"], rows=2048) == []
     assert [problem.severity for problem in one_gpu.problems + long.problems] == ["warning", "warning"]
+
+
+def test_a_log_probability_size_that_divides_only_the_whole_batch_gets_a_warning():
+    (problem,) = base_plan(f"{LOG_PROB}=32").problems
+    assert problem.severity == "warning" and problem.fix.split() == spelt_out(f"{LOG_PROB}=20")
 
 
 def test_a_problem_that_only_an_earlier_fix_causes_says_so():

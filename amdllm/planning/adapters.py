@@ -1,0 +1,39 @@
+"""LoRA, which each of verl's engines reads from keys of its own."""
+
+from amdllm.planning.draft import ACTOR, MODEL, ROLLOUT, Draft
+from amdllm.planning.site import Site
+from amdllm.problems import error
+
+FSDP_KEYS = {"rank": f"{MODEL}.lora_rank", "alpha": f"{MODEL}.lora_alpha"}
+MEGATRON_KEYS = {"rank": f"{MODEL}.lora.rank", "alpha": f"{MODEL}.lora.alpha"}
+MERGE = f"{MODEL}.lora.merge"
+LAYERED, LOAD_FORMAT = f"{ROLLOUT}.layered_summon", f"{ROLLOUT}.load_format"
+MOST_RANK = 512  # vLLM's.
+
+
+def check_adapter(draft: Draft, site: Site) -> None:
+    _check_keys(draft)
+    if not draft.lora_rank or draft[MERGE]:
+        return
+    if site.platform == "cpu":
+        draft.reject("On a CPU the rollout takes only an adapter that is merged.", MERGE, mend={MERGE: True})
+    elif draft.lora_rank > MOST_RANK and draft[f"{ROLLOUT}.name"] == "vllm":
+        message = f"vLLM takes adapters up to rank {MOST_RANK}, so one of {draft.lora_rank} must be merged."
+        draft.reject(message, FSDP_KEYS["rank"], mend={MERGE: True})
+    elif draft[LAYERED] and draft[FSDP_KEYS["rank"]] and "dummy" in draft[LOAD_FORMAT]:
+        message = "Gathering by layers sends only the adapter, so the rollout must load the model by itself."
+        draft.reject(message, LAYERED, LOAD_FORMAT, mend={LOAD_FORMAT: "safetensors"})
+
+
+def _check_keys(draft: Draft) -> None:
+    strategy = draft[f"{ACTOR}.strategy"]
+    read, unread = (MEGATRON_KEYS, FSDP_KEYS) if strategy == "megatron" else (FSDP_KEYS, MEGATRON_KEYS)
+    if draft[read["rank"]] > 0:
+        return
+    if draft[unread["rank"]] > 0:
+        message = f"With {strategy} the trainer reads only {read['rank']}, so it would train every weight."
+        moved = {read[name]: draft[key] for name, key in unread.items() if draft.is_given(key)}
+        draft.reject(message, unread["rank"], mend={unread["rank"]: 0} | moved)
+    elif draft[key := f"{MODEL}.lora_adapter_path"] and read is FSDP_KEYS:
+        fix = f"set {read['rank']} to the r in its adapter_config.json"
+        draft.problems.append(error("Without a rank, verl loads no adapter and trains every weight.", key, fix=fix))
