@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from amdllm.models.fields import FIELDS, first_size, first_value, text_sections
+from amdllm.models.support import ARCHITECTURES
 
 NORMED_HEADS = ("qwen3", "olmo2", "gemma3", "glm4")  # Families that normalise queries and keys.
 TIED_BY_DEFAULT = ("gemma", "gpt2", "cohere")
@@ -32,6 +33,12 @@ class ModelSize:
     expert_width: int = 0
     shared_width: int = 0
     topk: int = 0
+    has_tower: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only the attention and feed-forward layers that these formulas describe."""
+        return self.family in ARCHITECTURES and not self.has_tower
 
     def heads_split(self, ranks: int) -> bool:
         """With fewer heads for keys than ranks, they are repeated."""
@@ -108,7 +115,7 @@ def model_size(config: Mapping[str, Any]) -> ModelSize:
         attention = (hidden + query_width) * query_rank if query_rank else hidden * query_width
         attention += hidden * cached_width + latent * heads * (plain + value) + heads * value * hidden
 
-    mixture = {}
+    mixture: dict[str, Any] = {}
     if (experts := size(*FIELDS["experts"], default=0)) > 1:
         width = size(*FIELDS["intermediate_size"])
         shared = size("n_shared_experts", "num_shared_experts", default=int(family.startswith("llama4"))) * width
@@ -123,4 +130,5 @@ def model_size(config: Mapping[str, Any]) -> ModelSize:
         family, layers, hidden, size("vocab_size"), bool(ties[0]) if ties else family.startswith(TIED_BY_DEFAULT),
         first_size(sections, ("max_position_embeddings", "n_positions")), heads, kv_heads, query_width, kv_width,
         cached_width, attention, size("intermediate_size_mlp", "intermediate_size", default=4 * hidden), **mixture,
+        has_tower="vision_config" in config,
     )  # fmt: skip

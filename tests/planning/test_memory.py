@@ -7,7 +7,7 @@ from tests.support.plans import OFFLINE, fixes, node, plan, spelt_out
 
 GIB, PARAMETERS = 2**30, 7_615_616_512  # Qwen2-7B's.
 JOB = "algorithm.adv_estimator=grpo rollout.n=8 data.max_response_length=3584"
-CHECKPOINTING = "model.enable_gradient_checkpointing"
+CHECKPOINTING, LORA = "model.enable_gradient_checkpointing", "model.lora_rank=32"
 
 
 def planned(words="", *more, platform="mi300x", gpus=8, gib=None):
@@ -42,11 +42,37 @@ def test_lora_trains_few_weights_and_needs_no_reference_of_its_own():
     assert phases["update"]["optimizer"] < 0.05 * phases["update"]["weights"] and "reference" not in phases
 
 
+@pytest.mark.parametrize(("strategy", "value_bytes"), [("fsdp", 2), ("fsdp2", 4)])
+def test_between_micro_batches_each_gpu_holds_whole_gradients(strategy, value_bytes):
+    def gradients(words):
+        return planned(f"actor.strategy={strategy} {words}").memory.phases["update"]["gradients"]
+
+    one_micro_batch = gradients("actor.ppo_mini_batch_size=1 actor.ppo_max_token_len_per_gpu=4096")
+    assert gradients("") > PARAMETERS * value_bytes > 1.5 * one_micro_batch
+
+
+def test_a_micro_batch_may_exceed_its_budget_by_part_of_a_sequence():
+    first, second = (planned(f"actor.ppo_max_token_len_per_gpu={size}").memory for size in (5000, 8192))
+    assert first.phases["update"] == second.phases["update"]
+
+
+@pytest.mark.parametrize(
+    ("words", "phase", "strategy"), [("actor.strategy=fsdp2", "update", "fsdp"), (LORA, "weight_sync", "fsdp2")]
+)
+def test_the_other_fsdp_is_the_fix_where_only_it_fits(words, phase, strategy):
+    broken = planned(f"model={described_model('Qwen3-30B-A3B')} {words}", gib=141)
+    assert f"'{phase}' needs" in broken.problems[0].message and fixes(broken) == spelt_out(f"actor.strategy={strategy}")
+
+
+def test_a_model_with_layers_that_the_estimate_does_not_know_keeps_checkpointing():
+    assert choices(planned(f"model={described_model(model_type='qwen3_next')}", platform="mi355x"))[1] is True
+
+
 def test_a_larger_card_gets_faster_settings_and_is_used():
-    large, usual, small = planned(platform="mi355x"), planned(), planned(platform="cuda", gpus=4, gib=56)
+    large, usual, small = planned(platform="mi355x"), planned(), planned(platform="cuda", gpus=4, gib=62)
     assert choices(large) == (32768, False, False, False)
     assert choices(usual) == (16384, False, False, False)
-    assert choices(small) == (16384, True, True, False)
+    assert choices(small) == (12288, True, True, False)
     for found in (large, usual, small):
         assert found.problems == [] and 0.6 < found.memory.peak[0] / found.memory.gpu_bytes <= 0.85
     assert any("memory estimate, for a GPU of 192 GiB" in derived.reason for derived in usual.derived)
@@ -92,7 +118,7 @@ def test_what_cannot_fit_is_refused_unless_the_check_is_off():
     large = f"model={described_model('Qwen3-30B-A3B')}"
     (problem,) = planned(large, gpus=2).problems
     assert problem.severity == "error" and "LoRA" in problem.fix
-    assert not planned(f"{large} model.lora_rank=32", gpus=2).is_broken
+    assert not planned(f"{large} {LORA} actor.strategy=fsdp2", gpus=2).is_broken
     assert not planned(f"{large} memory.check=false", gpus=2).is_broken
 
 

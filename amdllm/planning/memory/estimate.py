@@ -1,5 +1,6 @@
 """The peak of each phase of a step on one GPU, part by part, in bytes."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,11 +30,15 @@ class Load:
     gpu_bytes: int
     ranks: int
     sequence_tokens: int
-    shares: Mapping[str, int]  # The samples of a mini-batch that one rank gets, by pass.
+    shares: Mapping[str, int]  # The samples that one rank divides into micro-batches, by pass.
     sequence_shards: Mapping[str, int]
     is_dynamic: Mapping[str, bool]
     fused_head: bool
     lora_rank: int
+
+    def tokens_each(self, role: str) -> int:
+        """Of one sequence on one rank."""
+        return math.ceil(self.sequence_tokens / self.sequence_shards[role])
 
 
 def estimate(load: Load, settings: Settings) -> dict[str, Parts]:
@@ -99,7 +104,8 @@ class _Engine:
         self.root_parameters = self.parameters - size.parameters(with_head=False) + size.embedding_parameters
         rank = load.lora_rank if role == ACTOR else settings(f"{MODELS[role]}.lora_rank")
         self.trained = size.adapter_parameters(rank) if rank else self.parameters
-        self.on_host = bool(self._fsdp("offload_policy")) and settings(f"{role}.strategy") == "fsdp2"
+        self.is_fsdp1 = settings(f"{role}.strategy") == "fsdp"
+        self.on_host = bool(self._fsdp("offload_policy")) and not self.is_fsdp1
 
     def weights(self, is_working: bool) -> int:
         is_away = self.on_host or (self._fsdp("param_offload") and not is_working)
@@ -123,22 +129,27 @@ class _Engine:
             kept, in_layer = size.layers * size.hidden * self.value_bytes, saved + in_flight
         else:
             kept, in_layer = size.layers * saved, in_flight
-        gradients = 0 if self.on_host else self._sharded(self.trained)
+        shard = 0 if self.on_host else self._sharded(self.trained)
+        gradients = max(shard, self._accumulated())
         # A unit's whole gradient exists in the compute type, and once more in float32 while it is reduced.
         layer, root = (size.layer_parameters, self.root_parameters) if self.trained == self.parameters else (0, 0)
-        head = self._head(tokens, with_entropy=bool(self.settings(f"{ACTOR}.entropy_coeff")))
+        with_entropy = self.settings(f"{ACTOR}.entropy_coeff") or self.settings(f"{ACTOR}.calculate_entropy")
+        head = self._head(tokens, bool(with_entropy))
         start = {
             "gradients": gradients + layer * (self.value_bytes + 4) + root * self.value_bytes,
             "gathered": self._gathered(),
             "activations": tokens * kept + max(tokens * in_layer, head),
         }
         end = {"gradients": gradients + root * (self.value_bytes + 4), "gathered": self._gathered()}
-        step = {"gradients": gradients, "optimizer": gradients}  # AdamW takes the roots of all its variances at once.
+        step = {"gradients": shard, "optimizer": shard}  # AdamW takes the roots of all its variances at once.
         return max(start, end, step, key=lambda parts: sum(parts.values()))
 
     def export(self) -> Parts:
         """FSDP1's state dict is a copy. The largest tensor is gathered whole, beside verl's bucket."""
-        copy = self._sharded(self.parameters) if self.settings(f"{self.role}.strategy") == "fsdp" else 0
+        copy = self._sharded(self.parameters) if self.is_fsdp1 else 0
+        is_layered = self.settings(f"{ROLLOUT}.layered_summon") and not self.settings(f"{MODEL}.lora.merge")
+        if self.is_fsdp1 and self.load.lora_rank and not is_layered:  # verl gathers it all to reach the adapter.
+            copy = self.parameters * self.stored_bytes
         bucket = self.settings(f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes") << 20
         largest = max(self.size.embedding_parameters, self.size.layer_parameters) * self.stored_bytes
         return {"gathered": copy + bucket + largest}
@@ -149,18 +160,29 @@ class _Engine:
     def _sharded(self, parameters: int) -> int:
         return parameters * self.stored_bytes // self.shards
 
+    def _accumulated(self) -> int:
+        """verl reduces gradients only after the last micro-batch, so until then each rank holds all of them."""
+        if self._capacity(self.role) >= self.load.shares[self.role]:
+            return 0
+        reduce_bytes = _bytes_of(self._fsdp("mixed_precision.reduce_dtype") or "fp32")
+        return self.trained * (self.value_bytes if self.is_fsdp1 else reduce_bytes)
+
     def _gathered(self) -> int:
         """The embeddings, the layer at work and the one being fetched."""
         if not self._fsdp("reshard_after_forward"):
             return self.parameters * self.value_bytes
         return (self.root_parameters + 2 * self.size.layer_parameters) * self.value_bytes
 
+    def _capacity(self, batched_by: str) -> float:
+        """Of a micro-batch, in sequences."""
+        if not self.load.is_dynamic[batched_by]:
+            return self.settings(MICRO_BATCH[batched_by])
+        budget = self.settings(BUDGET[batched_by]) or CRITIC_BUDGET
+        return min(budget / self.load.tokens_each(batched_by), self.load.shares[batched_by])
+
     def _tokens(self, batched_by: str) -> int:
-        load = self.load
-        each = load.sequence_tokens / load.sequence_shards[batched_by]
-        if load.is_dynamic[batched_by]:
-            return int(min(self.settings(BUDGET[batched_by]) or CRITIC_BUDGET, load.shares[batched_by] * each))
-        return int(self.settings(MICRO_BATCH[batched_by]) * each)
+        """A budget sets only the number of micro-batches, so one may exceed it by part of a sequence."""
+        return math.ceil(self._capacity(batched_by)) * self.load.tokens_each(batched_by)
 
     def _head(self, tokens: int, with_entropy: bool) -> int:
         """verl's own path holds the logits, their scaled copy and their gradient, or a softmax in float32."""

@@ -5,15 +5,16 @@ from functools import cache
 from typing import Any
 
 from amdllm.models.size import ModelSize
-from amdllm.models.support import ARCHITECTURES
 from amdllm.planning import parallel
-from amdllm.planning.batches import is_dynamic, passes, share_of
+from amdllm.planning.batches import is_dynamic, passes, samples_in_pass, share_of
 from amdllm.planning.draft import ACTOR, GPUS, MODEL, NODES, Draft
 from amdllm.planning.lengths import longest_sequence, sequence_shards
 from amdllm.planning.memory.estimate import GIB, Load, Parts, Settings, cache_shortfall, estimate
-from amdllm.planning.memory.search import Changes, Search, fits
+from amdllm.planning.memory.search import Changes, Search, changed, fits
 from amdllm.planning.site import Site
 from amdllm.problems import error
+
+STRATEGY = f"{ACTOR}.strategy"
 
 
 @dataclass(frozen=True)
@@ -55,37 +56,51 @@ def _load(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Load | None:
             mend = {"memory.check": False} if gpu_bytes else {"memory.gpu_gib": 80}
             draft.advise(f"Memory was not checked: {why}.", *mend, mend=mend)
         return None
-    is_tuned = draft["tuned_path.fused_head"] and draft[f"{MODEL}.use_remove_padding"]
-    is_tuned = is_tuned and sizes[ACTOR].family in ARCHITECTURES and sequence_shards(draft, ACTOR) == 1
     return Load(
         sizes={role: sizes[role] for role in roles},
         gpu_bytes=gpu_bytes,
         ranks=draft.ranks,
         sequence_tokens=longest_sequence(draft),
-        shares={role: share_of(draft, role) for role in passes(draft)},
+        shares={role: _share(draft, role) for role in passes(draft)},
         sequence_shards={role: sequence_shards(draft, role) for role in passes(draft)},
         is_dynamic={role: is_dynamic(draft, role) for role in passes(draft)},
-        fused_head=bool(is_tuned or draft[f"{MODEL}.use_fused_kernels"]),
+        fused_head=_has_fused_head(draft, sizes[ACTOR]),
         lora_rank=draft.lora_rank,
     )
+
+
+def _share(draft: Draft, role: str) -> int:
+    """A fixed size is chosen to divide a mini-batch, which is safe when answers are lost."""
+    return samples_in_pass(draft, role) if is_dynamic(draft, role) else share_of(draft, role)
+
+
+def _has_fused_head(draft: Draft, size: ModelSize) -> bool:
+    if draft[f"{MODEL}.use_fused_kernels"]:
+        return True
+    needs_logits = draft["distillation.enabled"] or draft[f"{ACTOR}.calculate_sum_pi_squared"]
+    is_covered = size.is_plain and draft[f"{MODEL}.use_remove_padding"] and sequence_shards(draft, ACTOR) == 1
+    return bool(draft["tuned_path.fused_head"] and is_covered and not needs_logits)
 
 
 def _fit(draft: Draft, load: Load) -> None:
     settings, sizes = cache(draft.__getitem__), _rollout_sizes(draft, load)
 
-    def best(gives_way: bool) -> Changes | None:
-        return Search(load, settings, lambda key: not draft.is_given(key), gives_way, sizes).best()
+    def best(gives_way: bool, forced: Changes) -> Changes | None:
+        found = Search(load, changed(settings, forced), lambda key: not draft.is_given(key), gives_way, sizes).best()
+        return found and forced | found
 
-    if changes := best(gives_way=False):
+    if changes := best(gives_way=False, forced={}):
         _derive(draft, changes, load)
         return
-    message, changes = _shortage(load, settings), best(gives_way=True)
+    message = _shortage(load, settings)
+    changes = best(gives_way=True, forced={}) or best(gives_way=True, forced=_other_strategy(draft))
     if changes is None:
-        fix = f"use more GPUs, LoRA ({MODEL}.lora_rank=32) or shorter sequences; memory.check=false tries all the same"
+        lora = f"LoRA ({MODEL}.lora_rank=32 {STRATEGY}=fsdp2)"
+        fix = f"use more GPUs, {lora} or shorter sequences; memory.check=false tries all the same"
         draft.problems.append(error(f"{message} No setting brings it within the GPU.", NODES, GPUS, fix=fix))
         return
     moved = {key: value for key, value in changes.items() if value != settings(key)}
-    mend = {key: value for key, value in moved.items() if draft.is_given(key) or key == parallel.TP}
+    mend = {key: value for key, value in moved.items() if draft.is_given(key) or key in (parallel.TP, STRATEGY)}
     shorter = replace(load, sequence_tokens=(load.sequence_tokens + 1) // 2)
     if fits(shorter, settings):
         draft.advise(f"{message} It fits while sequences average half of their limit.", *mend, mend=mend)
@@ -97,6 +112,12 @@ def _fit(draft: Draft, load: Load) -> None:
 def _derive(draft: Draft, changes: Changes, load: Load) -> None:
     for key in sorted(changes, key=lambda key: not key.startswith(ACTOR)):  # Others follow the actor's.
         draft.derive(key, changes[key], f"From the memory estimate, for a GPU of {load.gpu_bytes / GIB:.0f} GiB.")
+
+
+def _other_strategy(draft: Draft) -> Changes:
+    """FSDP1 holds whole gradients in half the bytes, and FSDP2 need not gather a model to send its adapter."""
+    is_unsharded = draft[f"{parallel.FSDP[ACTOR]}.fsdp_size"] == 1  # FSDP1 would then never sum the gradients.
+    return {STRATEGY: "fsdp2" if draft[STRATEGY] == "fsdp" or is_unsharded else "fsdp"}
 
 
 def _rollout_sizes(draft: Draft, load: Load) -> list[int]:

@@ -1,6 +1,5 @@
 """The fastest settings that fit, among those that may be changed."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,10 +15,14 @@ from amdllm.planning.parallel import FSDP, TP
 Changes = dict[str, Any]
 
 # Each phase stays within the first of these shares of a GPU that it can. The rest is for fragmentation and error.
-AIMS = (0.85, 0.92, 1.0)
+AIMS = (0.85, 0.92, 0.96, 1.0)
 BUDGETS = (131072, 98304, 65536, 49152, 32768, 24576, 16384, 12288, 8192, 6144, 4096, 2048, 1024)
 EFFICIENT_TOKENS = 8192  # In a micro-batch.
 PHASES = {ACTOR: ["update"], ROLLOUT: ["log_prob"], REFERENCE: ["reference"], "critic": ["values", "update_critic"]}
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    return lambda key: changes[key] if key in changes else settings(key)
 
 
 def fits(load: Load, settings: Settings) -> bool:
@@ -49,10 +52,8 @@ class Search:
         return None
 
     def _totals(self, changes: Mapping[str, Any]) -> dict[str, int]:
-        return {phase: sum(parts.values()) for phase, parts in estimate(self.load, self._changed(changes)).items()}
-
-    def _changed(self, changes: Mapping[str, Any]) -> Settings:
-        return lambda key: changes[key] if key in changes else self.settings(key)
+        phases = estimate(self.load, changed(self.settings, changes))
+        return {phase: sum(parts.values()) for phase, parts in phases.items()}
 
     def _limits(self) -> dict[str, float]:
         """By phase. There are none if even the thriftiest settings do not fit."""
@@ -84,7 +85,7 @@ class Search:
     def _sizes(self, role: str, least_tokens: int) -> tuple[str, list[int]]:
         """A pass's key, and its values from the largest down."""
         load = self.load
-        each = math.ceil(load.sequence_tokens / load.sequence_shards[role])
+        each = load.tokens_each(role)
         if load.is_dynamic[role]:
             key, unit, whole = BUDGET[role], 1, load.shares[role] * each
             now = self.settings(key) or CRITIC_BUDGET
@@ -111,8 +112,12 @@ class Search:
 
         trained = [role for role in (ACTOR, "critic") if role in self.load.sizes]
         keys = [f"{FSDP[role]}.{state}_offload" for state in ("param", "optimizer") for role in trained]
-        keys += [f"{MODELS[role]}.enable_gradient_checkpointing" for role in trained]
-        return [dict(zip(keys, chosen, strict=True)) for chosen in product(*map(values, keys))]
+        options = {key: values(key) for key in keys}
+        for role in trained:
+            key = f"{MODELS[role]}.enable_gradient_checkpointing"
+            is_guess = not self.load.sizes[role].is_plain and self.is_free(key)  # Its layers may keep far more.
+            options[key] = [True] if is_guess else values(key)
+        return [dict(zip(options, chosen, strict=True)) for chosen in product(*options.values())]
 
     @cached_property
     def _rollouts(self) -> list[Changes]:
@@ -125,7 +130,7 @@ class Search:
         found = []
         for size, share in product(sizes, shares):
             options = ({TP: size, SHARE: share, CONTEXT: tokens} for tokens in contexts)
-            found += [option for option in options if not cache_shortfall(self.load, self._changed(option))][:1]
+            found += [each for each in options if not cache_shortfall(self.load, changed(self.settings, each))][:1]
         return found
 
 
