@@ -113,12 +113,15 @@ def _init(options: dict[str, Any]) -> None:
 @contextmanager
 def _disconnecting() -> Iterator[None]:
     import ray
+    from ray._private import auto_init_hook
 
     try:
         yield
     finally:
         with uninterrupted():
             ray.shutdown()
+        # A finaliser that an interrupt left behind would connect again as Python exits, and hang there.
+        auto_init_hook.enable_auto_connect = False
 
 
 def _change_env(changes: Mapping[str, str | None]) -> None:
