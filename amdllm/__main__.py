@@ -9,6 +9,7 @@ usage: amdllm VERB [key=value ...]
   tune     find vLLM's best fused-MoE configs for a model
   verify   prove from a log that a tuned file was loaded
   ab       compare vLLM's throughput with and without tuned files
+  launch   run a command on a Ray cluster, through SkyPilot or under Slurm
 
   amdllm train +recipe=grpo_tiny
   amdllm VERB --help
@@ -19,7 +20,7 @@ import sys
 
 from amdllm import __version__
 
-VERBS = ("train", "plan", "prepare", "doctor", "tune", "verify", "ab")
+VERBS = ("train", "plan", "prepare", "doctor", "tune", "verify", "ab", "launch")
 
 
 def main() -> int:

@@ -1,0 +1,1 @@
+"""Running a command elsewhere: as a Ray job, a SkyPilot task or a Slurm job."""

@@ -1,0 +1,99 @@
+"""The copy that travels to the nodes: the user's folder, the files that the job names, and amdllm itself."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import yaml
+
+import amdllm
+from amdllm.config.recipes import recipe_chain
+from amdllm.config.shipped import CONF, RECIPES
+from amdllm.config.trees import flatten
+from amdllm.files import replacing
+from amdllm.launching.inputs import MARK_OF_A_COPY, named_paths, source_files
+from amdllm.launching.request import Request
+from amdllm.problems import reading_fault, refusal
+
+LIMIT_MIB = 400  # Ray takes no package above 512 MiB.
+# These single files travel from anywhere. For every other key, an absolute path is one on the nodes.
+FETCHED_KEYS = ("recipe", "reward.custom_reward_function.path", "tune.replay")
+
+
+def write_bundle(request: Request, target: Path) -> Request:
+    """Returns the request as it reads inside the copy."""
+    inside, outside = _sort_named(request)
+    files = _within_limit(chain(source_files(), inside))
+    moved = {key: Path("outside", key, path.name) for key, path in outside.items()}
+    try:
+        with replacing(target) as copy:
+            for path in files:
+                _copy(path, copy / path)
+            for key, path in outside.items():
+                (_copy_recipe if key == "recipe" else _copy)(path, copy / moved[key])
+            copy_amdllm(copy)
+    except OSError as cause:
+        message = f"{cause.filename} cannot be copied for the nodes: {reading_fault(cause)}."
+        raise refusal(message, fix="mend that, or launch from a folder that holds only what the job needs") from None
+    return request.with_paths({key: str(path) for key, path in moved.items()})
+
+
+def copy_amdllm(folder: Path) -> None:
+    """Laid out as in the wheel, so that the nodes run the version that checked the job."""
+    for source, name in [(Path(amdllm.__file__).parent, "."), (CONF, "conf"), (RECIPES, "recipes")]:
+        for path in source.rglob("*"):
+            if path.is_file() and path.parent.name != "__pycache__":
+                _copy(path, folder / "amdllm" / name / path.relative_to(source))
+    (folder / MARK_OF_A_COPY).touch()
+
+
+def _sort_named(request: Request) -> tuple[list[Path], dict[str, Path]]:
+    inside: list[Path] = []
+    outside: dict[str, Path] = {}
+    for key, path in named_paths(request):
+        is_inside, is_here = not path.is_absolute() and ".." not in path.parts, os.access(path, os.F_OK)
+        if is_here and is_inside:
+            inside += _files_in(path)
+        elif is_here and key in FETCHED_KEYS:
+            outside[key] = path
+        elif not path.is_absolute() and (is_here or key in FETCHED_KEYS[1:]):
+            why = "is outside this folder, so it would not travel" if is_here else "does not exist"
+            raise refusal(f"{path} {why}.", key, fix="give a path inside this folder, or an absolute one on the nodes")
+    return inside, outside
+
+
+def _files_in(path: Path) -> Iterator[Path]:
+    return filter(Path.is_file, [path, *path.rglob("*")])
+
+
+def _within_limit(files: Iterable[Path]) -> set[Path]:
+    """Gives up early, since the folder may be a whole home."""
+    seen, sizes, total = set[Path](), Counter[str](), 0
+    for path in files:
+        size = 0 if path in seen else path.stat().st_size
+        seen.add(path)
+        sizes[path.parts[0]] += size
+        if (total := total + size) > LIMIT_MIB << 20:
+            [(largest, _)] = sizes.most_common(1)
+            message = f"More than {LIMIT_MIB} MiB would travel to the nodes. The largest part is {largest}."
+            fix = "launch from a smaller folder or have git ignore that; give models and data as paths on the nodes"
+            raise refusal(message, fix=fix)
+    return seen
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)  # An earlier copy may be read-only.
+    shutil.copy(source, target)
+
+
+def _copy_recipe(source: Path, target: Path) -> None:
+    """Merged with the recipes that it extends, which stay behind."""
+    layers = recipe_chain(str(source))
+    choices = [layer["defaults"][0] for layer in layers if "defaults" in layer]
+    settings = {key: value for layer in layers if "defaults" not in layer for key, value in flatten(layer).items()}
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(yaml.safe_dump({"defaults": choices} | settings, sort_keys=False), encoding="utf-8")

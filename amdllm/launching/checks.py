@@ -1,0 +1,113 @@
+"""The mistakes that show before anything is submitted."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+
+from amdllm.config.compose import compose_job
+from amdllm.config.schema import own_defaults
+from amdllm.hardware.node import Node
+from amdllm.launching.request import FLAG_VERBS, Request
+from amdllm.planning.draft import GPUS, NODES, Draft, refusing_bad_values
+from amdllm.planning.keys import check_unread_keys, settle_strays, translate_moved_keys
+from amdllm.planning.models import assign_models
+from amdllm.planning.plan import make_plan
+from amdllm.planning.tuning import plan_tuning
+from amdllm.planning.values import check_values
+from amdllm.problems import Problem, Refusal, has_error, refusal, warning
+
+NO_GPUS = Node("this machine", "cpu", installed_gpus=0, cores=1)  # So that a plan assumes those of the nodes.
+ONLY_HERE = warning("That was checked on this machine.", fix="launcher.check=false leaves every check to the nodes")
+
+
+def check(request: Request) -> list[Problem]:
+    """The warnings. An error is raised."""
+    if request["cluster.address"]:
+        message = "The recipe names a cluster, which the launched command would join in place of its own."
+        raise refusal(message, "cluster.address", fix="take it out of the recipe")
+    advice = [*_on_secrets(request), *_on_storage(request)]
+    if not request.options.check or request.verb in FLAG_VERBS:
+        return advice
+    try:
+        with refusing_bad_values():
+            problems = _CHECKS.get(request.verb, _check_keys)(request)
+    except Refusal as refused:
+        problems = list(refused.problems)
+    if has_error(problems):
+        raise Refusal(*problems, ONLY_HERE)
+    return problems + advice
+
+
+def _on_storage(request: Request) -> Iterator[Problem]:
+    if request.options.launcher != "skypilot":
+        return
+    key, storage = "launcher.storage", request.options.storage
+    fix = f"{key}=NAME of a SkyPilot volume that every node can write to"
+    if request.options.spot and not storage:
+        raise refusal("A spot job loses its nodes' disks, and with them the run.", key, fix=f"{fix}, or a bucket's URL")
+    if request.nodes > 1 and "://" in storage:
+        yield warning("A run appends, renames and locks, which many shared mounts of a bucket cannot.", key, fix=fix)
+    elif request.nodes > 1 and not storage and request.verb == "train":
+        yield warning("Training will be refused unless the nodes already share the run folder.", key, fix=fix)
+
+
+def _on_secrets(request: Request) -> Iterator[Problem]:
+    if request.options.launcher != "ray":
+        return
+    for name in filter(os.environ.get, request.options.secrets):
+        fix = "if the job needs it, export it on the nodes before Ray starts there"
+        yield warning(f"{name} stays here, since Ray shows a job's variables in its logs.", fix=fix)
+
+
+def _check_keys(request: Request) -> list[Problem]:
+    """Without verl, only a key of amdllm's own can be known to be misspelt."""
+    job = request.job
+    if not find_spec("verl"):
+        job = replace(job, strays=[stray for stray in job.strays if stray.key.partition(".")[0] in own_defaults()])
+    settle_strays(draft := Draft(job))
+    return draft.problems
+
+
+def _check_training(request: Request) -> list[Problem]:
+    if not find_spec("verl"):
+        unchecked = warning("verl is not installed here, so its keys were not checked.", fix="the nodes check them")
+        return [*_check_keys(request), unchecked]
+    knows_size = request.options.launcher != "ray" or {NODES, GPUS} <= request.job.given
+    return _plan_on_assumed_gpus(request) if knows_size and request.needs_gpus else _check_values(request)
+
+
+def _plan_on_assumed_gpus(request: Request) -> list[Problem]:
+    assumed = [f"{NODES}={request.nodes}", f"{GPUS}={request.gpus_per_node}"]
+    size = [word for word in assumed if word.partition("=")[0] not in request.job.given]
+    platform = ["platform=rocm"] if request["platform"] == "auto" else []
+    return make_plan(compose_job([*request.words, *size, *platform]), [NO_GPUS], dry=True, shell={}).problems
+
+
+def _check_values(request: Request) -> list[Problem]:
+    settle_strays(draft := Draft(request.job))
+    translate_moved_keys(draft)
+    check_values(draft, {})
+    check_unread_keys(draft)
+    if not has_error(draft.problems):
+        assign_models(draft)
+    return draft.problems
+
+
+def _check_tuning(request: Request) -> list[Problem]:
+    if has_error(problems := _check_keys(request)):
+        return problems
+    if not request["tune.replay"]:
+        assign_models(Draft(request.job), example="+recipe=grpo_qwen3_moe")
+    try:
+        job = replace(compose_job([*request.words, "tune.dry_run=true"], needs_verl=False), strays=[])
+        return problems + plan_tuning(job, [NO_GPUS], shell={}).problems
+    except Refusal as refused:
+        return problems + [_unless_the_nodes_may_have_it(problem) for problem in refused.problems]
+
+
+def _unless_the_nodes_may_have_it(problem: Problem) -> Problem:
+    return replace(problem, severity="warning") if problem.keys in (("model",), ("tune.replay",)) else problem
+
+
+_CHECKS: dict[str, Callable[[Request], list[Problem]]] = {"train": _check_training, "tune": _check_tuning}

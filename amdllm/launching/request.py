@@ -1,0 +1,96 @@
+"""What is to run elsewhere: a verb, its words, and the nodes that it needs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import OmegaConf
+
+from amdllm.config.compose import Job, compose_job
+from amdllm.launching.options import Options, require_one_of
+from amdllm.planning.draft import GPUS, NODES, refusing_bad_values
+from amdllm.planning.site import ASSUMED_GPUS
+from amdllm.problems import refusal
+
+KEY_VERBS = ("train", "plan", "tune", "ab")
+FLAG_VERBS = ("doctor",)
+# A verb that takes flags has no recipe, so launch keeps these to learn where its files go and what to ask for.
+_KEPT_FROM_FLAG_VERBS = ("run.dir", "platform")
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    words: tuple[str, ...]
+    job: Job
+
+    def __getitem__(self, key: str) -> Any:
+        """Without verl, most of its keys are strays, which the config leaves out."""
+        strays = {stray.key: stray.value for stray in self.job.strays}
+        with refusing_bad_values():
+            return OmegaConf.select(self.job.config, key, default=strays.get(key))
+
+    @property
+    def verb(self) -> str:
+        return self.options.command
+
+    @property
+    def command(self) -> list[str]:
+        """What follows the name of the nodes' Python."""
+        return ["-m", f"amdllm.{self.verb}", *self.words]
+
+    @property
+    def name(self) -> str:
+        return f"{self.verb}-{self.job.name}" if self.job.has_recipe else self.verb
+
+    @property
+    def needs_gpus(self) -> bool:
+        return self["platform"] != "cpu" and not self["tune.replay"]
+
+    @property
+    def nodes(self) -> int:
+        return self._size("nodes", NODES, otherwise=1)
+
+    @property
+    def gpus_per_node(self) -> int:
+        """Without GPUs these are Ray's logical ones, on which verl places its ranks."""
+        return self._size("gpus_per_node", GPUS, otherwise=ASSUMED_GPUS if self.needs_gpus else 1)
+
+    def with_paths(self, paths: Mapping[str, str]) -> Self:
+        """With these keys naming the paths that the nodes have, in place of what was typed."""
+        kept = [word for word in self.words if key_of(word) not in paths]
+        return replace(self, words=(*kept, *(_path_word(key, path) for key, path in paths.items())))
+
+    def with_run_dir(self, path: str) -> Self:
+        if self.verb in FLAG_VERBS:
+            return replace(self, words=(f"--run-dir={path}", *self.words))
+        return self.with_paths({"run.dir": path})
+
+    def _size(self, name: str, verls_key: str, otherwise: int) -> int:
+        asked, needed = getattr(self.options, name), self[verls_key] if verls_key in self.job.given else None
+        if needed is None:
+            return asked or otherwise
+        if type(needed) is not int or needed < 1:
+            raise refusal(f"'{needed}' is not a whole number above 0.", verls_key, fix=f"{verls_key}=1 or more")
+        if 0 < asked < needed:
+            message = f"The job needs {needed}, and {asked} would be asked for."
+            raise refusal(message, verls_key, f"launcher.{name}", fix=f"launcher.{name}={needed}")
+        return asked or needed
+
+
+def read_request(options: Options, words: Sequence[str]) -> Request:
+    if require_one_of("launcher.command", options.command, (*KEY_VERBS, *FLAG_VERBS)) in KEY_VERBS:
+        return Request(options, tuple(words), compose_job(words, needs_verl=False))
+    kept = [word for word in words if key_of(word) in _KEPT_FROM_FLAG_VERBS]
+    return Request(options, tuple(word for word in words if word not in kept), compose_job(kept, needs_verl=False))
+
+
+def key_of(word: str) -> str:
+    return word.lstrip("+").partition("=")[0]
+
+
+def _path_word(key: str, path: str) -> str:
+    value = path if re.fullmatch(r"[\w/~][\w./-]*", path, re.ASCII) else QuotedString(path, Quote.single).with_quotes()
+    return f"+recipe={path}" if key == "recipe" else f"{key}={value}"

@@ -1,0 +1,74 @@
+"""What the SkyPilot task and the Slurm script have in common."""
+
+import re
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from amdllm.config.shipped import read_conf
+from amdllm.launching.inputs import MARK_OF_A_COPY
+from amdllm.launching.options import Options
+from amdllm.launching.request import Request
+from amdllm.planning.paths import expanded
+from amdllm.problems import reading_fault, refusal
+from amdllm.runs.folder import ANOTHER_FOLDER
+
+CODE = "code"
+
+
+def render(template: str, **values: Any) -> str:
+    """Every value, and every word of a list, is quoted for the shell unless the template marks it `safe`."""
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        finalize=_quoted,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return templates.get_template(template).render(values)
+
+
+def _quoted(value: Any) -> str:
+    if hasattr(value, "__html__"):  # Jinja's mark of a safe value.
+        return str(value)
+    return shlex.join(value) if isinstance(value, list) else shlex.quote(str(value))
+
+
+def image(options: Options) -> str:
+    return options.image or read_conf("launcher/nodes.yaml")["image"]
+
+
+def setup_for_image(options: Options, python: str) -> str:
+    """pip leaves alone a package that the image has."""
+    packages = read_conf("launcher/nodes.yaml")["packages"]
+    return options.setup or shlex.join([python, "-m", "pip", "install", "--quiet", *packages])
+
+
+def node_flags(request: Request) -> list[str]:
+    options = request.options
+    return [f"--gpus={request.gpus_per_node}", f"--port={options.port}", f"--timeout={options.join_timeout_s}"]
+
+
+def named_folder(request: Request) -> str:
+    """Chosen now and written into the script, so that a job that is started again resumes."""
+    return request["run.dir"] or f"runs/{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def claim_folder(named: str, file_name: str) -> Path:
+    folder = expanded(named, "run.dir").resolve()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = [name for name in (CODE, file_name) if (folder / name).exists()]
+    except OSError as cause:
+        message = f"{folder} cannot be used as a run folder: {reading_fault(cause)}."
+        raise refusal(message, "run.dir", fix=ANOTHER_FOLDER) from None
+    if taken and not (folder / CODE / MARK_OF_A_COPY).exists():
+        raise refusal(f"A launch would overwrite {folder / taken[0]}.", "run.dir", fix=ANOTHER_FOLDER)
+    return folder
+
+
+def job_name(folder: Path) -> str:
+    return "-".join(["amdllm", *re.findall(r"[a-z0-9]+", folder.name.lower())])

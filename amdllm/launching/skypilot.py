@@ -1,0 +1,146 @@
+"""Write a SkyPilot task, and hand it to `sky`."""
+
+import os
+import secrets
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.console import Console
+
+from amdllm.config.shipped import read_conf
+from amdllm.files import write_text
+from amdllm.launching import scripts
+from amdllm.launching.bundle import write_bundle
+from amdllm.launching.options import Options
+from amdllm.launching.outcome import Outcome
+from amdllm.launching.request import Request
+from amdllm.launching.secrecy import RAY_TOKEN
+from amdllm.problems import RunFailure, first_line, refusal
+
+TASK = "task.yaml"
+STORAGE = "/amdllm-runs"
+
+
+def launch(request: Request, console: Console) -> Outcome:
+    options, named = request.options, scripts.named_folder(request)
+    resources = _resources(request)
+    if not options.dry_run and not shutil.which("sky"):
+        raise refusal("SkyPilot's `sky` is not on the PATH.", fix="install SkyPilot, or launcher.dry_run=true")
+    folder = scripts.claim_folder(named, TASK)
+    run_dir, name = _remote_folder(options, named, folder), scripts.job_name(folder)
+    request = write_bundle(request, folder / scripts.CODE).with_run_dir(run_dir)
+    task = _task(request, name, resources, workdir=folder / scripts.CODE)
+    write_text(folder / TASK, yaml.dump(task, Dumper=_ScriptsAsBlocks, sort_keys=False, width=120))
+    command = _sky_command(options, name, folder / TASK, task["secrets"])
+    facts = {"name": name, "file": str(folder / TASK), "run_dir": run_dir}
+    if options.dry_run:
+        return Outcome("dry run", facts, {"launch": f"{RAY_TOKEN}=$(openssl rand -hex 32) {shlex.join(command)}"})
+    _run_sky(command, console)
+    return Outcome("submitted" if options.detach else "succeeded", facts, _hints(options, name))
+
+
+def _task(request: Request, name: str, resources: dict[str, Any], workdir: Path) -> dict[str, Any]:
+    options, python = request.options, request.options.python or "python3"
+    has_amd_gpus = request.needs_gpus and request["platform"] != "cuda"
+    task = {
+        "name": name,
+        "num_nodes": request.nodes,
+        "resources": resources,
+        "config": read_conf("launcher/skypilot.yaml")["config"] if has_amd_gpus else None,
+        "workdir": str(workdir),
+        **_storage(request),
+        "envs": options.env,
+        "secrets": dict.fromkeys([RAY_TOKEN, *filter(os.environ.get, options.secrets)]),
+        "setup": scripts.render("sky_setup.sh.j2", setup=scripts.setup_for_image(options, python)),
+        "run": _run_script(request, python),
+    }
+    return {key: value for key, value in task.items() if value}
+
+
+def _run_script(request: Request, python: str) -> str:
+    """SkyPilot appends the lines that flush a cached bucket, which `exec` would skip."""
+    start = [python] if _is_cached(request) else ["exec", python]
+    return scripts.render("sky_run.sh.j2", start=start, flags=scripts.node_flags(request), command=request.command)
+
+
+def _resources(request: Request) -> dict[str, Any]:
+    options = request.options
+    resources: dict[str, Any] = {"image_id": f"docker:{scripts.image(options).removeprefix('docker:')}"}
+    if request.needs_gpus:
+        resources["accelerators"] = f"{_accelerator(request)}:{request.gpus_per_node}"
+    if options.spot:
+        resources["use_spot"] = True
+    for name, text in options.resources.items():
+        try:
+            resources[name] = yaml.safe_load(text)
+        except yaml.YAMLError as cause:
+            key = f"launcher.resources.{name}"
+            raise refusal(f"This is not YAML: {first_line(cause)}.", key, fix="write it as in a task's file") from None
+    return resources
+
+
+def _accelerator(request: Request) -> str:
+    key, fix = "launcher.accelerator", "launcher.accelerator=NAME, as `sky gpus list` has it"
+    name = request.options.accelerator or read_conf("launcher/skypilot.yaml")["accelerators"].get(request["platform"])
+    if not name:
+        raise refusal(f"platform={request['platform']} names no particular GPU.", key, fix=fix)
+    if ":" in name:
+        raise refusal("The number of GPUs has a key of its own.", key, fix=f"{fix}, and launcher.gpus_per_node=N")
+    return name
+
+
+def _storage(request: Request) -> dict[str, Any]:
+    storage = request.options.storage
+    if "://" not in storage:
+        return {"volumes": {STORAGE: storage}} if storage else {}
+    return {"file_mounts": {STORAGE: {"source": storage, "mode": "MOUNT_CACHED" if _is_cached(request) else "MOUNT"}}}
+
+
+def _is_cached(request: Request) -> bool:
+    """A cached bucket can append and rename on every store, but other nodes would see its files late."""
+    return "://" in request.options.storage and request.nodes == 1
+
+
+def _remote_folder(options: Options, named: str, folder: Path) -> str:
+    """Never inside the working directory, which the next launch replaces."""
+    if options.storage:
+        return f"{STORAGE}/{folder.name}"
+    return named if named.startswith(("/", "~")) else f"~/runs/{folder.name}"
+
+
+def _sky_command(options: Options, name: str, task: Path, secret_names: list[str]) -> list[str]:
+    """Given only a secret's name, `sky` takes its value from the environment."""
+    command = ["sky", "jobs", "launch"] if options.spot else ["sky", "launch", f"--cluster={name}"]
+    command += ["--down"] if options.storage and not options.spot else []
+    command += ["--detach-run"] if options.detach else []
+    return [*command, *(f"--secret={secret}" for secret in secret_names), str(task)]
+
+
+def _run_sky(command: list[str], console: Console) -> None:
+    env = os.environ | {RAY_TOKEN: os.environ.get(RAY_TOKEN) or secrets.token_hex(32)}
+    can_ask = sys.stdin is not None and sys.stdin.isatty()
+    with subprocess.Popen(command if can_ask else [*command, "--yes"], env=env, stdout=console.file) as sky:
+        try:
+            sky.wait()
+        except KeyboardInterrupt as interrupt:
+            sky.terminate()
+            interrupt.add_note("what SkyPilot has started goes on, and `sky status` lists it")
+            raise
+    if sky.returncode:
+        raise RunFailure(f"`sky` ended with status {sky.returncode}. `sky status` lists what is still up.")
+
+
+def _hints(options: Options, name: str) -> dict[str, str]:
+    if options.spot:
+        return {"follow": f"sky jobs logs --name {name}", "stop": f"sky jobs cancel --name {name}"}
+    return {"follow": f"sky logs {name}", "release": f"sky down {name}"}
+
+
+class _ScriptsAsBlocks(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)

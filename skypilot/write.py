@@ -1,0 +1,36 @@
+"""Write the ready tasks in this folder, as `amdllm launch` writes them: python skypilot/write.py"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from amdllm.launching.options import Options
+
+TASKS = {
+    "grpo": "+recipe=grpo_qwen trainer.nnodes=2",
+    "tune": "launcher.command=tune +recipe=grpo_qwen3_moe",
+}
+HEADER = """\
+# From the root of a checkout, with a SkyPilot volume named amdllm-runs (docs/launching.md):
+#   RAY_AUTH_TOKEN=$(openssl rand -hex 32) sky launch --secret RAY_AUTH_TOKEN skypilot/{name}.yaml
+# For a task of your own, vary the command that wrote this one:
+#   amdllm launch {words}
+"""
+
+
+def task(name: str) -> str:
+    words = f"launcher=skypilot launcher.storage=amdllm-runs {TASKS[name]} run.dir={name}"
+    command = [sys.executable, "-m", "amdllm.launch", *words.split(), "launcher.dry_run=true", "launcher.check=false"]
+    env = {variable: value for variable, value in os.environ.items() if variable not in Options.secrets}
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(command, cwd=scratch, env=env, check=True, stdout=subprocess.DEVNULL)
+        folder = Path(scratch, name).resolve()
+        written = (folder / "task.yaml").read_text()
+    return HEADER.format(name=name, words=words) + written.replace(f"workdir: {folder / 'code'}", "workdir: .")
+
+
+if __name__ == "__main__":
+    for name in TASKS:
+        Path(__file__).with_name(f"{name}.yaml").write_text(task(name))

@@ -1,0 +1,73 @@
+"""SkyPilot's own parser, and nothing of it that starts its server or looks up a cloud."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).parents[3]
+PARSE = """
+import json, sys, sky
+
+def summary(path):
+    task = sky.Task.from_yaml(path)
+    task.validate_name()
+    task.validate_run()
+    task.expand_and_validate_workdir()
+    return task.to_yaml_config()
+
+print(json.dumps({path: summary(path) for path in sys.argv[1:]}))
+"""
+CATALOG = "AcceleratorName,Clouds\nMI300,['Kubernetes']\nMI355,['Kubernetes']\n"  # SkyPilot would download one.
+TEXT = 'it\'s "$HOME"\n`id` \\ é'
+VARIANTS = {
+    "spot": ["launcher.spot=true", "launcher.storage=s3://my-runs", "platform=mi355x", "launcher.gpus_per_node=4"],
+    "shared": ["launcher.storage=gs://my-runs/a", "launcher.nodes=3", "launcher.resources.disk_size=512"],
+    "On a CPU!": ["launcher.command=doctor", "platform=cpu", f"launcher.env.NOTE={TEXT}", TEXT],
+}
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    home, project = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("project")
+    files = {path.stem: path for path in (REPOSITORY / "skypilot").glob("*.yaml")}
+    for name, words in VARIANTS.items():
+        dry = ["launcher=skypilot", "launcher.dry_run=true", "launcher.check=false", f"run.dir={name}"]
+        subprocess.run([sys.executable, "-m", "amdllm.launch", *dry, *words], cwd=project, check=True)
+        files[name] = project / name / "task.yaml"
+
+    (catalog := home / ".sky/catalogs/v8/common").mkdir(parents=True)
+    (catalog / "accelerators.csv").write_text(CATALOG)
+    (attempts := home / "attempts.log").touch()
+    path = f"{REPOSITORY}/tests/support/network_guard:{os.environ['PYTHONPATH']}"
+    env = {"HOME": home, "PYTHONPATH": path, "NETWORK_GUARD_LOG": attempts, "SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
+    parsed = json.loads(subprocess.check_output([sys.executable, "-c", PARSE, *files.values()], env=env))
+    assert attempts.read_text() == ""
+    return {name: parsed[str(file)] for name, file in files.items()}
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("grpo", 2), ("tune", 1)])
+def test_a_ready_task_asks_for_amd_gpus_an_image_and_a_volume(tasks, name, nodes):
+    task = tasks[name]
+    assert task["num_nodes"] == nodes and task["resources"]["accelerators"] == {"MI300": 8}
+    assert "rocm" in str(task["resources"]["image_id"]) and task["volumes"] == {"/amdllm-runs": "amdllm-runs"}
+
+
+def test_a_spot_task_keeps_its_run_in_a_bucket(tasks):
+    resources, mount = tasks["spot"]["resources"], tasks["spot"]["file_mounts"]["/amdllm-runs"]
+    assert resources["use_spot"] and resources["accelerators"] == {"MI355": 4}
+    assert (mount["source"], mount["mode"]) == ("s3://my-runs", "MOUNT_CACHED")
+
+
+def test_further_resources_pass_through(tasks):
+    assert tasks["shared"]["resources"]["disk_size"] == 512 and tasks["shared"]["num_nodes"] == 3
+
+
+def test_text_stays_text(tasks):
+    task = tasks["On a CPU!"]
+    assert task["envs"] == {"NOTE": TEXT} and shlex.quote(TEXT) in task["run"]
+    assert "accelerators" not in task["resources"]

@@ -1,0 +1,98 @@
+"""Mistakes are caught before anything is written or submitted."""
+
+import sys
+
+import pytest
+
+from amdllm.launching.options import KEYS
+from amdllm.problems import Refusal
+from tests.launching.harness import dry_run, problems_of
+from tests.support.commands import REPOSITORY
+from tests.support.plans import OFFLINE
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+@pytest.fixture
+def without_verl(monkeypatch):
+    monkeypatch.setitem(sys.modules, "verl", None)
+
+
+def refusal_of(*words):
+    with pytest.raises(Refusal) as caught:
+        problems_of(*words)
+        dry_run(*words)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("", "launcher=ray|skypilot|slurm"),
+        ("launcher=slrum", "fix: launcher=slurm"),
+        ("launcher=ray launcher.detatch=true", "fix: launcher.detach="),
+        ("launcher=ray launcher.spot=true", "launcher=skypilot"),
+        ("launcher=ray launcher.command=trian", "fix: launcher.command=train"),
+        ("launcher=ray launcher.detach=maybe", "true|false"),
+        ("launcher=ray launcher.env=A", "launcher.env.NAME=VALUE"),
+        ("launcher=ray launcher.env.A-B=1", "letters, digits"),
+        ("launcher=ray tune.trails=3", "tune.trials"),
+        ("launcher=ray +recipe=grpo_qwn", "+recipe=grpo_qwen"),
+        ("launcher=ray launcher.command=tune", "No model is named"),
+        ("launcher=ray launcher.command=tune model=m tune.search=gided", "tune.search=guided"),
+        ("launcher=ray reward.custom_reward_function.path=absent.py", "absent.py does not exist"),
+        ("launcher=ray data.train_files=..", "would not travel"),
+        ("launcher=slurm launcher.nodes=0", "above 0"),
+        ("launcher=slurm launcher.nodes=1 trainer.nnodes=2", "fix: launcher.nodes=2"),
+        ("launcher=slurm launcher.container=dokcer", "launcher.container=docker"),
+        ("launcher=slurm cluster.address=head:6379", "a Ray cluster of its own"),
+        ("launcher=slurm run.dir=../a:b", "cannot be mounted"),
+        ("launcher=skypilot launcher.spot=true", "launcher.storage"),
+        ("launcher=skypilot platform=cuda", "launcher.accelerator=NAME"),
+        ("launcher=skypilot launcher.accelerator=MI300:8", "launcher.gpus_per_node"),
+    ],
+)
+def test_a_mistake_comes_with_its_fix(words, said, without_verl):
+    assert said in refusal_of(*words.split())
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "+ray_kwargs.ray_init.runtime_env.env_vars.WANDB_API_KEY=hunter2",
+        "launcher.env.HF_TOKEN=hunter2",
+        "data.train_files=https://me:hunter2@example.invalid/rows.parquet",
+        "trainer.experiment_name=hf_hunter2_hunter2",
+    ],
+)
+def test_a_secret_in_a_setting_is_refused_and_not_repeated(word, monkeypatch, without_verl):
+    monkeypatch.setenv("HF_TOKEN", "hf_hunter2_hunter2")
+    said = refusal_of("launcher=skypilot", word)
+    assert "launcher.secrets" in said and "hunter2" not in said
+
+
+def test_without_verl_its_keys_pass_with_a_warning(without_verl):
+    words = ["+recipe=grpo_qwen", "trainer.total_epochs=2", "+data.apply_chat_template_kwargs.eos_token=x"]
+    [problem] = problems_of("launcher=slurm", *words)
+    assert problem.severity == "warning" and "verl is not installed" in problem.message
+
+
+def test_with_verl_a_misspelt_key_of_its_own_is_refused():
+    assert "trainer.total_epochs" in refusal_of("launcher=ray", "+recipe=grpo_tiny", "trainer.total_epoch=2")
+
+
+def test_a_job_that_would_queue_is_planned_for_the_nodes_it_asks_for():
+    size = "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=160"
+    words = ["launcher=slurm", "+recipe=grpo_qwen", *OFFLINE, size, "launcher.nodes=2"]
+    assert "80 a GPU" in refusal_of(*words)
+    assert problems_of(*words, "launcher.check=false") == []
+
+
+def test_a_folder_of_the_users_is_not_overwritten(project, without_verl):
+    (project / "code").mkdir()
+    assert "would overwrite" in refusal_of("launcher=skypilot", "run.dir=.")
+
+
+def test_every_key_is_documented():
+    page = (REPOSITORY / "docs" / "launching.md").read_text()
+    assert [name for names in KEYS.values() for name in names if f"`launcher.{name}`" not in page] == []

@@ -1,0 +1,88 @@
+"""contract/ loads the tasks in SkyPilot's own parser."""
+
+import runpy
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.launching.harness import (
+    REWARD,
+    TOKEN,
+    free_port,
+    launch,
+    recorded,
+    sky_env,
+    stand_in_env,
+    task_of,
+    wait_until,
+    watched,
+)
+from tests.support.commands import REPOSITORY
+from tests.support.isolation import needs_loopback_only
+
+pytestmark = pytest.mark.usefixtures("project")
+READY = REPOSITORY / "skypilot"
+SKYPILOTS_PORTS = (6380, 8266, 8076, 10001, 11002, 44217, 44227, 52365)
+
+
+def test_the_ready_tasks_are_what_the_command_writes():
+    writer = runpy.run_path(READY / "write.py")
+    written = {name: writer["task"](name) for name in writer["TASKS"]}
+    assert written == {path.stem: path.read_text() for path in READY.glob("*.yaml")}, "run skypilot/write.py"
+
+
+def test_a_spot_job_is_managed_keeps_its_folder_and_takes_secrets_by_name(tmp_path):
+    words = ["launcher=skypilot", "launcher.spot=true", "launcher.storage=gs://runs", "launcher.check=false"]
+    result, document = launch(*words, "+recipe=grpo_qwen", env=stand_in_env(tmp_path) | {"HF_TOKEN": "hunter2"})
+    call, task = recorded(tmp_path / "sky"), Path(document["file"])
+    assert call[:5] == ["jobs", "launch", "--secret=RAY_AUTH_TOKEN", "--secret=HF_TOKEN", str(task)]
+    assert f"run.dir=/amdllm-runs/{task.parent.name}\n" in task.read_text() and "what sky prints" in result.stderr
+    shown = "".join([*call, task.read_text(), result.stdout, result.stderr])
+    assert "hunter2" not in shown and (tmp_path / "token").read_text() not in shown
+
+
+def test_a_task_that_fails_gives_status_1(tmp_path):
+    result, _ = launch(
+        "launcher=skypilot", "launcher.command=doctor", env=stand_in_env(tmp_path) | {"SKY_STATUS": "100"}
+    )
+    assert result.returncode == 1 and "--down" not in recorded(tmp_path / "sky")
+
+
+def test_the_lines_that_flush_a_cached_bucket_are_reached(tmp_path):
+    script = task_of("launcher.storage=s3://runs", "launcher.python=recorder")["run"] + "echo flushed after $?"
+    assert (
+        subprocess.check_output(["bash", "-c", script], env=sky_env(tmp_path) | {"STATUS": "2"}) == b"flushed after 2\n"
+    )
+
+
+@pytest.mark.long
+@needs_loopback_only
+def test_the_run_script_forms_a_cluster_of_two_beside_skypilots_own(tmp_path):
+    (tmp_path / "reward.py").write_text(REWARD)
+    words = ["+recipe=grpo_tiny", "trainer.nnodes=2", f"reward.custom_reward_function.path={tmp_path}/reward.py"]
+    task = task_of("launcher.command=plan", f"launcher.port={(port := free_port())}", *words)
+    (tmp_path / "reward.py").unlink()
+    inherited = {"RAY_ADDRESS": "127.0.0.1:6380", "CUDA_VISIBLE_DEVICES": ""}
+    with ExitStack() as stack, watched() as watch, (log := tmp_path / "log").open("w") as file:
+        for taken in SKYPILOTS_PORTS:
+            stack.enter_context(socket.create_server(("127.0.0.1", taken)))
+        envs = [sky_env(tmp_path, rank) | inherited | watch.env for rank in (0, 1)]
+        nodes = [
+            subprocess.Popen(["bash", "-c", task["run"]], cwd=task["workdir"], env=env, stdout=file) for env in envs
+        ]
+        wait_until(lambda: "Ray is up" in log.read_text() or nodes[0].poll() is not None)
+        listed = " ".join(word for process in watch.processes() for word in command_line(process))
+        with socket.socket() as visitor:
+            assert visitor.connect_ex(("127.0.0.2", port + 1)), "the dashboard listens beyond 127.0.0.1"
+        assert [node.wait(200) for node in nodes] == [0, 0] and watch.processes() == []
+    assert "2 x 1 rank" in log.read_text() and "raylet" in listed and TOKEN not in listed + log.read_text()
+
+
+def command_line(process):
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []

@@ -1,0 +1,81 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from amdllm.problems import Refusal
+from tests.launching.harness import (
+    free_port,
+    launch,
+    recorded,
+    script_of,
+    slurm_env,
+    stand_in_env,
+    wait_until,
+    watched,
+)
+from tests.support.isolation import needs_loopback_only
+from tests.support.made_up_timings import write_recording
+
+pytestmark = pytest.mark.usefixtures("project")
+SHELLCHECK = Path(sys.executable).with_name("shellcheck")
+
+
+@pytest.mark.parametrize("container", ["docker", "podman", "none"])
+def test_the_script_is_clean_and_gives_each_node_its_secrets_by_name_only(container, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    words = [f"launcher.container={container}", "launcher.python=recorder", "launcher.setup=export STATUS=2"]
+    script = script_of("+recipe=grpo_qwen", "trainer.nnodes=2", "trainer.experiment_name=it's $HOME", *words)
+    assert subprocess.run([SHELLCHECK, script]).returncode == 0
+
+    env = slurm_env(tmp_path) | {"HF_TOKEN": "hunter2", "NCCL_IB_HCA": "mlx5_0", "NCCL_PROTO": "LL"}
+    assert subprocess.run(["bash", script], env=env).returncode == 2
+    first, second = (dict(line.split("=", 1) for line in recorded(tmp_path / f"env-{rank}")) for rank in (0, 1))
+    assert {"HF_TOKEN": "hunter2", "NCCL_IB_HCA": "mlx5_0", "NCCL_PROTO": "LL"}.items() <= second.items()
+    assert second["GPU_MAX_HW_QUEUES"] == "2" and "CUDA_DEVICE_MAX_CONNECTIONS" not in second
+    assert len(token := first["RAY_AUTH_TOKEN"]) == 64 and token == second["RAY_AUTH_TOKEN"]
+    shown = "".join(path.read_text() for path in [script, *tmp_path.glob("words-*"), *tmp_path.glob(f"{container}-*")])
+    assert token not in shown and "hunter2" not in shown
+    assert recorded(tmp_path / "words-0")[-1] == f"run.dir={script.parent}"
+
+
+def test_a_container_sees_the_folders_that_the_job_names(project, tmp_path):
+    (tmp_path / "model").mkdir()
+    script = script_of(f"model={tmp_path}/model", f"run.dir={tmp_path}/run", "launcher.mounts=[/scratch]").read_text()
+    for path in (project, tmp_path / "model", tmp_path / "run", "/scratch"):
+        assert f"--volume={path}:{path}" in script
+
+
+def test_a_directive_cannot_end_its_line():
+    with pytest.raises(Refusal, match="control character"):
+        script_of("launcher.sbatch.comment=a\ntouch b")
+
+
+def test_a_submission_reports_the_job_or_what_sbatch_said(tmp_path):
+    words, env = ["launcher=slurm", "launcher.command=doctor", "launcher.sbatch.mem=false"], stand_in_env(tmp_path)
+    _, submitted = launch(*words, "launcher.sbatch.partition=gpu", env=env)
+    script = Path(submitted["file"]).read_text()
+    assert submitted["job"] == "4711" and recorded(tmp_path / "sbatch")[-1] == submitted["file"]
+    assert "#SBATCH --partition=gpu\n" in script and "#SBATCH --requeue\n" in script and "--mem=" not in script
+    result, failed = launch(*words, "launcher.sbatch.partition=absent", env=env)
+    assert result.returncode == 1 and "invalid partition" in failed["error"]
+
+
+@pytest.mark.long
+@needs_loopback_only
+def test_a_job_that_is_warned_of_its_end_stops_and_resumes_when_requeued(project, tmp_path):
+    words = ["launcher.command=tune", f"tune.replay={write_recording(project / 'sweep.json')}", "tune.trials=60"]
+    script = script_of(*words, "launcher.nodes=2", f"launcher.port={free_port()}", "launcher.setup=true")
+    trials = script.with_name("trials.jsonl")
+    with watched() as watch:
+        job = subprocess.Popen(["bash", script], env=slurm_env(tmp_path) | watch.env)
+        wait_until(lambda: job.poll() is not None or (trials.exists() and trials.stat().st_size))
+        job.send_signal(signal.SIGTERM)
+        assert job.wait(120) == 130 and watch.processes() == []
+        before = trials.read_text()
+        assert subprocess.run(["bash", script], env=slurm_env(tmp_path) | watch.env, timeout=600).returncode == 0
+    assert json.loads(script.with_name("run.json").read_text())["status"] == "finished"
+    assert trials.read_text().startswith(before) and trials.read_text() != before
