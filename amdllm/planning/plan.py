@@ -14,7 +14,7 @@ from amdllm.config.workarounds import Workaround
 from amdllm.hardware.node import Node
 from amdllm.hardware.variables import redact
 from amdllm.models.size import ModelSize
-from amdllm.planning import algorithm, batches, environment, keys, lengths, models, parallel, rewards, software
+from amdllm.planning import algorithm, batches, environment, keys, lengths, models, parallel, rewards, scorers, software
 from amdllm.planning.adapters import check_adapter
 from amdllm.planning.datasets import Dataset, plan_datasets, training_rows
 from amdllm.planning.delivery import Delivery, plan_delivery
@@ -106,9 +106,9 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     sizes = models.read_sizes(draft, changes, reach)
     positions = sizes[ACTOR].positions if ACTOR in sizes else None
     lengths.check_context(draft, positions)
-    scorer = rewards.choose_scorer(draft)
+    scorer = scorers.choose_scorer(draft)
     chat = models.read_chat(draft) if ACTOR in sizes else None
-    datasets = plan_datasets(draft, chat, positions, rewards.needs_answers(scorer), run_dir / "inputs", reach)
+    datasets = plan_datasets(draft, chat, positions, scorers.needs_answers(scorer), run_dir / "inputs", reach)
     _divide_work(draft, site, sizes, training_rows(draft, datasets), shell)
 
     env, delivery, workarounds = _plan_environment(draft, site, run_dir, shell)
