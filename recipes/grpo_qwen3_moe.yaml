@@ -6,7 +6,6 @@ data:
   apply_chat_template_kwargs: {enable_thinking: false}
 actor_rollout_ref:
   actor:
-    strategy: fsdp2
     ppo_mini_batch_size: 128
     use_dynamic_bsz: true
     ppo_max_token_len_per_gpu: 16384
