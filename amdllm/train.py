@@ -27,21 +27,21 @@ from amdllm.planning.plan import make_plan
 from amdllm.runs.capture import output_to
 from amdllm.runs.progress import show_progress
 from amdllm.runs.summary import print_plan, print_result, result_of
+from amdllm.runs.supervisor import supervise
 from amdllm.runs.training import TrainingRun
-from amdllm.training.driver import train
+from amdllm.training.attempt import begin_attempt
 
 
 def run_training(words: Sequence[str], output: Output) -> int:
     job, console = compose_job(words), output.console()
     with survey(job.config) as nodes:
         plan = make_plan(job, nodes, dry=False)
-        plan.refuse_if_broken()
-        with TrainingRun.open(plan) as run:
-            print_plan(console, plan)
-            with output_to(run.log), show_progress(console) as progress, closing(train(plan, run)) as events:
-                for event in events:
-                    run.record(event)
-                    progress.show(event)
+    plan.refuse_if_broken()
+    with TrainingRun.open(plan) as run:
+        print_plan(console, plan)
+        with output_to(run.log), show_progress(console) as progress, closing(supervise(run, begin_attempt)) as events:
+            for event in events:
+                progress.show(event)
     print_result(console, run)
     output.document(result_of(run))
     return DONE

@@ -84,6 +84,11 @@ ranges:
   algorithm.gamma: "[0, 1]"
   algorithm.lam: "[0, 1]"
   memory.gpu_gib: (0, inf)
+  recovery.nodes_s: "[0, inf)"
+  recovery.restarts: "[0, inf)"
+  recovery.stall_s: (0, inf)
+  recovery.start_s: (0, inf)
+  recovery.stop_s: "[0, inf)"
   scoring.failed_score: (-inf, inf)
   scoring.max_failed_share: "[0, 1]"
   scoring.processes: "[0, inf)"

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from omegaconf import DictConfig, OmegaConf
 
-from amdllm.cluster.internals import job_id_of_this_process, no_metadata_query
+from amdllm.cluster import internals
 from amdllm.cluster.processes import ending_descendants, uninterrupted
 from amdllm.problems import first_line, reading_fault, refusal
 
@@ -70,7 +70,7 @@ def embedded(config: DictConfig, env_changes: Mapping[str, str | None]) -> Itera
     with tempfile.TemporaryDirectory(prefix="amdllm-") as rendezvous:
         _change_env({**DRIVER_ENV, **EMBEDDED_ENV, **env_changes, "AMDLLM_RENDEZVOUS_DIR": rendezvous})
         with _authenticating(), ending_descendants(), _disconnecting():
-            with no_metadata_query(), job_id_of_this_process():
+            with internals.no_metadata_query(), internals.job_id_of_this_process():
                 _init({"include_dashboard": False} | _init_options(config) | {"address": "local"})
             yield
 
@@ -94,12 +94,8 @@ def _token_unless_own() -> dict[str, str]:
 
 
 def _change_authentication(changes: Mapping[str, str | None]) -> None:
-    """Ray reads the mode when it is imported and the token at first use, and has no public way to read them again."""
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
-
     _change_env(changes)
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    internals.reread_authentication()
 
 
 def _init(options: dict[str, Any]) -> None:
@@ -113,15 +109,13 @@ def _init(options: dict[str, Any]) -> None:
 @contextmanager
 def _disconnecting() -> Iterator[None]:
     import ray
-    from ray._private import auto_init_hook
 
     try:
         yield
     finally:
         with uninterrupted():
             ray.shutdown()
-        # A finaliser that an interrupt left behind would connect again as Python exits, and hang there.
-        auto_init_hook.enable_auto_connect = False
+        internals.never_connect_unasked()
 
 
 def _change_env(changes: Mapping[str, str | None]) -> None:

@@ -1,11 +1,13 @@
-"""Every use of a private name of Ray. tests/cluster/test_embedded.py fails when one changes."""
+"""Every use of a private name of Ray. The tests that start a cluster fail when one changes."""
 
 import os
 import site
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -32,11 +34,70 @@ def no_metadata_query() -> Iterator[None]:
         yield
 
 
+def start_lasting_node() -> None:
+    """`ray start`, with this process's arguments, for a job that must outlive Ray's lesser processes."""
+    from ray._private.node import Node
+    from ray.scripts import scripts
+
+    dead_processes = Node.dead_processes
+
+    def dead_and_vital(node: Any) -> list[tuple[str, Any]]:
+        """Ray would end the node over its dashboard or its log monitor."""
+        return [(kind, process) for kind, process in dead_processes(node) if kind in ("raylet", "gcs_server")]
+
+    # The command alone would refuse to join a cluster that keeps to loopback.
+    scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+    no_client_server = mock.patch.object(Node, "start_ray_client_server")  # No flag turns it off.
+    with no_metadata_query(), no_client_server, mock.patch.object(Node, "dead_processes", dead_and_vital):
+        scripts.start()
+
+
+def reread_authentication() -> None:
+    """Ray reads the mode when it is imported and the token at first use, and has no public way to read them again."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def never_connect_unasked() -> None:
+    """A finaliser that an interrupt left behind would connect again as Python exits, and hang there."""
+    from ray._private import auto_init_hook
+
+    auto_init_hook.enable_auto_connect = False
+
+
 def free_resources() -> dict[str, dict[str, float]]:
     """By node id. Ray's public function gives only the cluster's total, and verl needs them on one node."""
     from ray._private.state import available_resources_per_node
 
     return available_resources_per_node()
+
+
+@dataclass(frozen=True)
+class Actor:
+    kind: str
+    pid: int
+    node_id: str
+    ending: str  # Ray's name for the cause of its death.
+    ended_at: float
+
+
+def actors_of_this_job(state: str) -> list[Actor]:
+    """Ray's public list of actors needs the dashboard."""
+    import ray
+    from ray._private.state import actors
+
+    def ending(cause: Any) -> str:
+        context = cause.actor_died_error_context
+        return "OUT_OF_MEMORY" if cause.HasField("oom_context") else context.Reason.Name(context.reason)
+
+    def described(row: dict[str, Any]) -> Actor:
+        kind = row["ActorClassName"].rpartition(".")[2]
+        return Actor(kind, row["Pid"], row["Address"]["NodeID"], ending(row["DeathCause"]), row["EndTime"])
+
+    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+    return [described(row) for row in actors(job_id=job, actor_state_name=state).values()]
 
 
 @contextmanager

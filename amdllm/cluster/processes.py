@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 @contextmanager
@@ -26,6 +26,11 @@ def ending_descendants() -> Iterator[None]:
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
                 psutil.wait_procs(left, timeout=5)
+
+
+def end_with_parent() -> None:
+    """Receive SIGTERM when the parent ends, even by SIGKILL."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
 
 
 @contextmanager

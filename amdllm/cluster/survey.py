@@ -42,7 +42,7 @@ def answering_nodes(needed: str | None, timeout_s: float) -> tuple[list[Node], l
 
     members = [node for node in ray.nodes() if node["Alive"] and (not needed or node["Resources"].get(needed, 0) >= 1)]
     totals = {member["NodeID"]: member["Resources"] for member in members}
-    names, free = _distinct_names(members), free_resources()
+    names, free = distinct_names(members), free_resources()
     answers, problems = ask_nodes(names, probe, timeout_s=timeout_s)
 
     def in_cluster(ray_id: str, node: Node) -> Node:
@@ -60,7 +60,7 @@ def answering_nodes(needed: str | None, timeout_s: float) -> tuple[list[Node], l
     return [in_cluster(ray_id, node) for ray_id, node in answers.items()], problems
 
 
-def _distinct_names(members: Sequence[dict[str, Any]]) -> dict[str, str]:
+def distinct_names(members: Sequence[dict[str, Any]]) -> dict[str, str]:
     """By Ray's id. Containers on the host's network all bear the host's name."""
     hosts = {member["NodeID"]: member["NodeManagerHostname"] for member in members}
     counts = Counter(hosts.values())

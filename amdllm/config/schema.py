@@ -54,6 +54,15 @@ class Memory:
 
 
 @dataclass
+class Recovery:
+    restarts: int = 3
+    start_s: float = 3600.0
+    stall_s: float = 1800.0
+    nodes_s: float = 600.0
+    stop_s: float = 100.0
+
+
+@dataclass
 class Tune:
     tp: int | None = None
     expert_parallel: bool | None = None
@@ -94,6 +103,7 @@ class OwnKeys:
     prepare: Prepare = field(default_factory=Prepare)
     scoring: Scoring = field(default_factory=Scoring)
     memory: Memory = field(default_factory=Memory)
+    recovery: Recovery = field(default_factory=Recovery)
     tuned_path: TunedPath = field(default_factory=TunedPath)
     tuning_run: str | None = None
     tune: Tune = field(default_factory=Tune)

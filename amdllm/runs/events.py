@@ -26,4 +26,23 @@ class Metrics:
     values: dict[str, float]
 
 
-Event = Stage | Ready | Metrics | Proof
+@dataclass(frozen=True)
+class Saved:
+    """verl saves a step before it validates and logs it, so this brings the step's metrics as they stand."""
+
+    step: int
+    values: dict[str, float]
+    trainer_state: dict[str, Any]  # What verl's own files leave out.
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """An answer or a phase of a step has been finished."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+Event = Stage | Ready | Metrics | Saved | Pulse | Notice | Proof

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -54,14 +54,16 @@ class RunFolder:
             try:
                 yield run
             except KeyboardInterrupt as interrupt:
-                run.update(status="interrupted")
+                with suppress(OSError):
+                    run.update(status="interrupted")
                 interrupt.add_note(f"add run.dir={run.path} to go on from what it has saved")
                 raise
             except Exception as cause:
-                if isinstance(cause, Refusal) and not run.is_new:
-                    run.write_json("run.json", before)
-                else:
-                    run.update(status="failed", error=redact(first_line(cause)))
+                with suppress(OSError):  # The cause may be a full disk.
+                    if isinstance(cause, Refusal) and not run.is_new and run.state["step"] == before["step"]:
+                        run.write_json("run.json", before)
+                    else:
+                        run.update(status="failed", error=redact(first_line(cause)))
                 raise
             run.update(status="finished")
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,15 @@ class MetricsFile:
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         row = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
-        if self.rows and self.rows[-1]["step"] == step:  # A resumed run validates its checkpoint first.
+        if self.rows and self.rows[-1]["step"] == step:  # It was saved, or a resumed run has validated it.
             self.rows[-1] |= row
             self._rewrite()
         else:
             self.rows.append(row)
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
 
     def _rewrite(self) -> None:
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))

@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 
 from amdllm.runs.bar import Bar, show_bar
-from amdllm.runs.events import Event, Metrics, Ready, Stage
+from amdllm.runs.events import Event, Metrics, Notice, Ready, Stage
 from amdllm.runs.metrics import REWARD
 from amdllm.tuned.proof import Proof
 
@@ -33,11 +33,14 @@ class Progress:
             self._ready(event)
         elif isinstance(event, Metrics):
             self._metrics(event)
+        elif isinstance(event, Notice):
+            self._bar.notice(event.text)
         elif isinstance(event, Proof):
             self._console.print(f"tuned file {event}", style=None if event.loaded else "yellow")
 
     def _ready(self, ready: Ready) -> None:
         self._total_steps = ready.total_steps
+        self._step_ends_s.clear()
         self._bar.move(ready.step, ready.total_steps)
         engines = [(role, engine) for worker in ready.workers for role, engine in worker.get("engines", {}).items()]
         for notice in dict.fromkeys(notice for _, engine in engines for notice in engine["notices"]):

@@ -1,128 +1,155 @@
-"""The command's side of training. It imports no verl: the trainer runs in an actor beside the first rank."""
+"""Ray's driver for one attempt at training. It imports no verl: the trainer runs in an actor beside the first rank."""
 
+import signal
 import sys
+import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
-from copy import deepcopy
-from pathlib import Path
+from contextlib import closing, suppress
+from dataclasses import replace
+from enum import Enum, auto
+from multiprocessing.connection import Connection
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
-from amdllm.cluster.connection import connected
+from amdllm.cluster.actors import first_death, stacks_of_actors
+from amdllm.cluster.connection import cluster_address, embedded, joined
 from amdllm.cluster.delivery import delivered
-from amdllm.cluster.sharing import blind_nodes
+from amdllm.cluster.processes import end_with_parent
 from amdllm.planning.delivery import Delivery
-from amdllm.planning.models import StagedModel
 from amdllm.planning.plan import Plan
-from amdllm.problems import Refusal, RunFailure, refusal
+from amdllm.problems import Refusal, RunFailure
 from amdllm.runs.events import Event, Metrics, Stage
-from amdllm.runs.training import TrainingRun
+from amdllm.runs.faults import Fault
+from amdllm.training.actors import Controller, Mailbox
+from amdllm.training.nodes import require_shared, wait_for_room
+from amdllm.training.orders import Orders
 from amdllm.tuned.logs import read_logs
 from amdllm.tuned.proof import prove
 
-POLL_S = 0.25
+POLL_S, ROLL_CALL_S, VERDICT_S = 0.25, 2.0, 60
 
 
-class Controller:
-    def train(self, config: DictConfig, models: dict[Path, StagedModel], env_names: list[str], events: Any) -> None:
-        from amdllm.training.trainer import train
-
-        train(config, models, env_names, events.put)
+class Request(Enum):
+    SAVE_AND_STOP = auto()
+    STACKS = auto()
 
 
-def train(plan: Plan, run: TrainingRun) -> Generator[Event, None, None]:
-    """Train, and yield what happens. Closing the iterator ends every process of the run."""
-    with connected(plan.config, plan.ray_start_env):
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    end_with_parent()
+    command = Connection(int(sys.argv[1]))
+    with suppress(KeyboardInterrupt, EOFError, BrokenPipeError):
+        try:
+            with closing(train(command.recv(), command)) as events:
+                for event in events:
+                    command.send(event)
+            command.send(None)
+        except (Refusal, Fault) as ending:
+            command.send(ending)
+
+
+def train(orders: Orders, command: Connection) -> Generator[Event, None, None]:
+    plan, address = orders.plan, cluster_address(orders.plan.config)
+    with joined(address, plan.config) if address else embedded(plan.config, plan.ray_start_env):
         import ray
 
-        if not plan.site.embedded:
-            _require_shared(plan, run)
+        if address and orders.is_restart:
+            yield Stage("waiting for the nodes")
+            orders = replace(orders, plan=replace(plan, site=wait_for_room(plan)))
         try:
+            if address:
+                require_shared(plan)
             yield Stage("starting verl")
-            yield from _events_with_proof(plan, plan.delivery, run) if plan.delivery else _events(plan)
+            yield from _events_with_proof(orders, plan.delivery, command) if plan.delivery else _events(orders, command)
         except ray.exceptions.RayError as failure:
-            print(failure, file=sys.stderr)
-            raise _explain(failure, run) from None
+            print(failure, file=sys.stderr, flush=True)
+            raise _explain(failure) from None
         if timeline := plan.config.ray_kwargs.get("timeline_json_file"):
             ray.timeline(filename=timeline)
 
 
-def _events_with_proof(plan: Plan, delivery: Delivery, run: TrainingRun) -> Iterator[Event]:
+def _events_with_proof(orders: Orders, delivery: Delivery, command: Connection) -> Iterator[Event]:
     """By its first metrics the rollout has generated, and its choice of file has reached the log."""
-    earlier_bytes, is_due = run.log.stat().st_size, True
-    with delivered(delivery, plan.site), closing(_events(plan)) as events:
+    earlier_bytes, is_due = orders.log.stat().st_size, True
+    with delivered(delivery, orders.plan.site), closing(_events(orders, command)) as events:
         for event in events:
             if is_due and isinstance(event, Metrics):
                 is_due = False
                 sys.stdout.flush()
-                yield prove(read_logs([run.log], skip_bytes=earlier_bytes), delivery.source.path)
+                yield prove(read_logs([orders.log], skip_bytes=earlier_bytes), delivery.source.path)
             yield event
 
 
-def _events(plan: Plan) -> Generator[Event, None, None]:
+def _events(orders: Orders, command: Connection) -> Generator[Event, None, None]:
     import ray
-    from ray.util.queue import Empty, Queue
 
-    events = Queue(actor_options={"num_cpus": 0})
-    controller = ray.remote(Controller).options(**_controller_options(plan)).remote()
-    done = controller.train.remote(_config_for_verl(plan), plan.models, list(plan.env), events)
+    plan, here = orders.plan, ray.get_runtime_context().get_node_id()
+    mailbox = ray.remote(Mailbox).options(**_on_node(here)).remote()
+    controller = ray.remote(Controller).options(**_controller_options(plan, here)).remote()
+    done = controller.train.remote(orders.config, plan.models, list(plan.env), mailbox)
+    is_done, called_at = False, time.monotonic()
     try:
-        while not ray.wait([done], timeout=0)[0] or not events.empty():
-            try:
-                yield events.get(timeout=POLL_S)
-            except Empty:
-                continue
+        while not is_done:
+            is_done = bool(ray.wait([done], timeout=POLL_S)[0])
+            yield from ray.get(mailbox.collect.remote())
+            _serve(command, mailbox)
+            if not is_done and time.monotonic() - called_at > ROLL_CALL_S:
+                called_at = time.monotonic()
+                _require_all_alive(here)
         ray.get(done)
+    except ray.exceptions.RayError as failure:
+        # An actor on a lost node is only "unavailable" until Ray's health checks give the node up.
+        for _ in range(VERDICT_S if isinstance(failure, ray.exceptions.ActorUnavailableError) else 1):
+            time.sleep(1)
+            _require_all_alive(here)
+        raise
     finally:
         ray.kill(controller)
 
 
-def _controller_options(plan: Plan) -> dict[str, Any]:
-    """Every actor of the run descends from the controller, and so inherits its environment."""
+def _serve(command: Connection, mailbox: Any) -> None:
+    while command.poll():
+        if command.recv() is Request.STACKS:
+            command.send(stacks_of_actors())
+        else:
+            mailbox.ask_to_stop.remote()
+
+
+def _require_all_alive(here: str) -> None:
+    """verl would wait for ever for a dead agent worker, and train on without a dead rollout server."""
+    import ray
+
+    if not any(node["Alive"] and node["NodeID"] == here for node in ray.nodes()):
+        raise Fault("Ray's driver lost its node.", may_pass=True)
+    if death := first_death():
+        remedy = "if it comes back, look in the log for that process's last words, and in dmesg"
+        raise Fault(death, True, remedy, stacks_of_actors())
+
+
+def _on_node(ray_id: str) -> dict[str, Any]:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(ray_id, soft=False)}
+
+
+def _controller_options(plan: Plan, here: str) -> dict[str, Any]:
+    """Every actor of the run descends from the controller, and so inherits its environment."""
     runtime_env: dict[str, Any] = {"env_vars": plan.env_values()}
     profiler = plan.config.global_profiler
     if profiler.tool == "nsys" and profiler.steps:
         runtime_env["nsight"] = OmegaConf.to_container(profiler.global_tool_config.nsys.controller_nsight_options)
-    options = {"num_cpus": 0, "runtime_env": runtime_env}
-    if ray_id := plan.site.nodes[0].ray_id:
-        options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(ray_id, soft=False)
-    return options
+    return _on_node(plan.site.nodes[0].ray_id or here) | {"runtime_env": runtime_env}
 
 
-def _config_for_verl(plan: Plan) -> DictConfig:
-    """verl hands its config to every logger, and variables may hold secrets."""
-    config = deepcopy(plan.config)
-    config.ray_kwargs.ray_init.pop("runtime_env", None)
-    if plan.reward.guard:
-        config.reward.custom_reward_function = plan.reward.guard.for_verl()
-    OmegaConf.set_struct(config, True)
-    return config
+def _explain(failure: Exception) -> Exception:
+    from ray.exceptions import RayActorError, WorkerCrashedError
 
-
-def _require_shared(plan: Plan, run: TrainingRun) -> None:
-    """verl puts its agent and reward workers on nodes without a GPU too, and they read the model's tokenizer."""
-    import ray
-
-    needed = "CPU" if plan.models else "GPU"
-    nodes = [node for node in ray.nodes() if node["Alive"] and {needed, "GPU"} & node["Resources"].keys()]
-    folders = {"run.dir": run.path}
-    if not (checkpoints := Path(plan.config.trainer.default_local_dir)).is_relative_to(run.path):
-        folders["trainer.default_local_dir"] = checkpoints
-    for key, folder in folders.items():
-        folder.mkdir(parents=True, exist_ok=True)
-        if blind := blind_nodes(folder, {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}):
-            message = f"{', '.join(blind)} cannot read and write {folder}, which every node of a run must share."
-            raise refusal(message, key, fix=f"{key}=A_FOLDER_ON_SHARED_STORAGE")
-
-
-def _explain(failure: Exception, run: TrainingRun) -> Exception:
     cause = failure
     while isinstance(inner := getattr(cause, "cause", None), Exception):  # Each actor on the way wraps it once more.
         cause = inner
     if isinstance(cause, Refusal):
         return Refusal(*cause.problems)
     kind = "" if isinstance(cause, RunFailure) else f"{type(cause).__name__}: "
-    return RunFailure(f"{kind}{str(cause).strip()[-1500:]}\n  log: {run.log}")
+    is_death = isinstance(cause, RayActorError | WorkerCrashedError) and not getattr(cause, "actor_init_failed", False)
+    return Fault(f"{kind}{str(cause).strip()[-1500:]}", may_pass=is_death)

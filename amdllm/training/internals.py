@@ -1,7 +1,9 @@
 """Every use of a private name of verl or transformers. tests/training/test_internals.py fails when one changes."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -80,6 +82,35 @@ def _filled(values: list) -> list:
         return ["" if value is None else str(value) for value in values]
     mean = fmean(present) if len(present) < len(values) and present else None
     return [mean if value is None else value for value in values] if present else []
+
+
+class AroundSaving:
+    """Hands verl's saving to the subclass's `save`, and lets it save and compute the step's metrics at other times."""
+
+    global_steps: int
+    steps_per_epoch: int
+    save: Callable[..., None]
+    _compute_metrics: Callable[..., None]
+
+    def step(self, metrics: dict, timing_raw: dict) -> Any:
+        began = time.monotonic()
+        batch = super().step(metrics, timing_raw)  # type: ignore[misc]
+        self._step_in_hand = batch, metrics, timing_raw, began
+        return batch
+
+    def metrics_so_far(self) -> dict[str, Any]:
+        batch, logged, timings, began = self._step_in_hand
+        metrics = {name: value for name, value in logged.items() if not isinstance(value, dict)}
+        timings = timings | {"step": time.monotonic() - began}
+        epoch, counts = (self.global_steps - 1) // self.steps_per_epoch, "_rollout_moe_lb_metrics_accumulator"
+        with mock.patch.object(self, counts, deepcopy(getattr(self, counts))):  # verl will count this batch again.
+            self._compute_metrics(batch, metrics, timings, self.global_steps, epoch)
+        return metrics
+
+    def _save_checkpoint(self) -> None:
+        self.save(super()._save_checkpoint)  # type: ignore[misc]
+
+    save_now = _save_checkpoint
 
 
 class NoPinnedOffload:

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import ray
 
+from amdllm.cluster.stacks import offer_stacks
 from amdllm.hardware.masks import settle_masks_if_planned
 
 on_cpu = os.environ.get("VERL_PLATFORM") == "cpu"
 # vLLM's child processes load verl too, but are no Ray workers.
 in_ray_worker = ray.is_initialized()
 in_training_worker = in_ray_worker and os.environ.get("WG_BACKEND") == "ray"
+
+offer_stacks()
 
 if in_ray_worker:
     settle_masks_if_planned(os.environ)

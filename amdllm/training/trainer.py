@@ -1,6 +1,6 @@
-"""verl's trainer, with its metrics sent to the command and its final model written out."""
+"""verl's trainer, from the check of its config to the writing of the final model."""
 
-from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +16,19 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from amdllm.planning.models import StagedModel
 from amdllm.problems import first_line, refusal
-from amdllm.runs.events import Event, Metrics, Ready, Stage
+from amdllm.runs.events import Ready, Stage
 from amdllm.training.cpu.rollout import Replica
 from amdllm.training.export import export_model
 from amdllm.training.inspection import inspect_workers
-from amdllm.training.internals import ValidationWithGaps
+from amdllm.training.reporting import Post, Stopped, reporting, send_pulses
 from amdllm.training.scoring import CountingSampler
 from amdllm.training.staging import stage_models
 
-Emit = Callable[[Event], None]
 SAMPLER_POLL_S = 0.1  # verl's 2 s would be most of a small step.
 
 
-def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[str], emit: Emit) -> None:
+def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[str], mailbox: Any) -> None:
+    post = Post(mailbox)
     configure_verl_logging()
     RolloutReplicaRegistry.register("transformers", lambda: Replica)
     _require_cluster_to_ourselves()
@@ -37,17 +37,19 @@ def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[s
     config.transfer_queue.enable = True
     tq.init(config.transfer_queue)
     try:
-        emit(Stage("loading the models"))
-        trainer = _reporting(get_trainer_cls(config.trainer.v1.trainer_mode), emit)(config=config)
+        post.send(Stage("loading the models"))
+        trainer = reporting(get_trainer_cls(config.trainer.v1.trainer_mode), post)(config=config)
         trainer.replay_buffer.poll_interval = SAMPLER_POLL_S
         trainer.replay_buffer.sample = CountingSampler(trainer.replay_buffer, config)
         trainer.init()
         agents = _start_agents(trainer)
-        emit(Ready(trainer.global_steps, trainer.total_training_steps, inspect_workers(trainer, env_names)))
-        _fit(trainer, agents)
-        if not config.trainer.val_only:
-            emit(Stage("writing the model"))
-            export_model(trainer, Path(config.run.dir, "model"))
+        post.send(Ready(trainer.global_steps, trainer.total_training_steps, inspect_workers(trainer, env_names)))
+        send_pulses(trainer, post)
+        with suppress(Stopped):
+            _fit(trainer, agents)
+            if not config.trainer.val_only:
+                post.send(Stage("writing the model"))
+                export_model(trainer, Path(config.run.dir, "model"))
     finally:
         tq.close()
 
@@ -75,12 +77,15 @@ def _require_cluster_to_ourselves() -> None:
 def _start_agents(trainer: Any) -> Any:
     custom = trainer.config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class")
     manager = load_class_from_fqn(custom, "AgentLoopManager") if custom else AgentLoopManagerTQ
-    return manager.create(
+    agents = manager.create(
         config=trainer.config,
         llm_client=trainer.get_llm_client(),
         teacher_client=trainer.get_teacher_client(),
         reward_loop_worker_handles=trainer.get_reward_handles(),
     )
+    # verl would let them finish starting inside the first step, where that looks like a stall.
+    ray.get([worker.__ray_ready__.remote() for worker in getattr(agents, "agent_loop_workers", ())])
+    return agents
 
 
 def _fit(trainer: Any, agents: Any) -> None:
@@ -91,27 +96,3 @@ def _fit(trainer: Any, agents: Any) -> None:
     finally:
         if hasattr(trainer, "logger"):
             trainer.logger.finish(exit_code=exit_code)
-
-
-def _reporting(base: type, emit: Emit) -> type:
-    """verl's list of loggers is closed and made inside `fit`, so ours is added from the first hook after that."""
-
-    class Reporting(ValidationWithGaps, base):
-        def on_validate_begin(self) -> None:
-            self.logger.logger["amdllm"] = _Logger(emit)
-            super().on_validate_begin()
-
-        def on_train_begin(self) -> None:
-            self.logger.logger["amdllm"] = _Logger(emit)
-            super().on_train_begin()
-
-    return Reporting
-
-
-class _Logger:
-    def __init__(self, emit: Emit) -> None:
-        self.emit = emit
-
-    def log(self, data: Mapping[str, Any], step: int) -> None:
-        numbers = {name: value.item() if getattr(value, "ndim", None) == 0 else value for name, value in data.items()}
-        self.emit(Metrics(step, {name: value for name, value in numbers.items() if isinstance(value, int | float)}))

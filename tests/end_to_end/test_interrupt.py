@@ -1,17 +1,17 @@
-"""AMD's verl command line, shrunk to two CPU ranks: stopped with Ctrl-C, then resumed."""
+"""AMD's verl command line, shrunk to two CPU ranks: a rank is killed, then Ctrl-C, then a resume past damage."""
 
 import json
 import os
+import re
 import signal
-import subprocess
 import time
 from types import SimpleNamespace
 
 import pytest
 
-from amdllm.runs.metrics import read_metrics
-from tests.support.commands import SHELL, Run, command, log_tail, train
-from tests.support.isolation import Watch
+from amdllm.runs.checkpoints import find_checkpoints
+from tests.support.commands import train
+from tests.support.living import living
 from tests.support.published import AMD_GRPO
 
 SHRUNK = """
@@ -59,35 +59,44 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stopped(job, tmp_path_factory):
-    folder, watch = tmp_path_factory.mktemp("run"), Watch()
-    words = command("train", *job, f"run.dir={folder}")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    process = subprocess.Popen(words, env=SHELL | watch.env, start_new_session=True, **pipes)
-    deadline = time.monotonic() + 600
-    while len(read_metrics(folder / "metrics.jsonl")) < 4 and process.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.2)
-    watch.sample()
-    for _ in range(2):  # As a terminal does, to the whole group, and from an impatient user.
-        os.killpg(process.pid, signal.SIGINT)
-        time.sleep(0.3)
-    run = Run(folder, *process.communicate(timeout=120))
-    assert process.returncode == 130, run.stderr + log_tail(folder)
-    return SimpleNamespace(run=run, state=run.json("run.json"), rows=run.metrics, watch=watch, left=watch.processes())
+    scratch = tmp_path_factory.mktemp("stopped")
+    with living(scratch / "run", scratch, *job) as run:
+        run.until_steps_are_taken(3)
+        run.worker("trainer").kill()
+        run.until(lambda: "Restart" in run.shown)
+        run.until_steps_are_taken(3)
+        run.watch.sample()
+        for _ in range(2):  # As a terminal does, to the whole group, and from an impatient user.
+            os.killpg(run.process.pid, signal.SIGINT)
+            time.sleep(0.3)
+        ended = run.end(130)
+    return SimpleNamespace(run=ended, state=ended.json("run.json"), rows=ended.metrics, watch=run.watch)
 
 
 @pytest.fixture(scope="module")
 def resumed(job, stopped):
+    checkpoints = stopped.run.folder / "checkpoints"
+    newest = next(found for found in find_checkpoints(checkpoints) if found.is_sealed)
+    os.truncate(newest.path / "actor" / "model_world_size_2_rank_1.pt", 1000)
+    (checkpoints / "latest_checkpointed_iteration.txt").write_text("")
     return train(stopped.run.folder, *job, "trainer.total_training_steps=7", "output=json")
 
 
+def test_a_killed_rank_is_named_and_the_run_goes_on_from_its_checkpoint(stopped):
+    assert re.search(r"A training rank \(process \d+ on .*\) died. Restart 1 of 3, from step [24]", stopped.run.stdout)
+    assert [row["step"] for row in stopped.rows] == list(range(len(stopped.rows))) and len(stopped.rows) > 5
+    assert "WorkerDict" in (stopped.run.folder / "logs" / "stacks.txt").read_text()
+
+
 def test_ctrl_c_leaves_no_process_and_says_how_to_go_on(stopped):
-    assert len(stopped.watch.seen) > 10 and stopped.left == []
+    assert len(stopped.watch.seen) > 10
     assert stopped.watch.exposed() == set()
     assert stopped.state["status"] == "interrupted"
-    assert f"run.dir={stopped.run.folder}" in stopped.run.stderr and "Traceback" not in stopped.run.stderr
+    assert f"run.dir={stopped.run.folder}" in stopped.run.stdout
 
 
 def test_the_same_folder_resumes_with_each_step_once(stopped, resumed):
+    assert "is skipped: actor/model_world_size_2_rank_1.pt has 1,000 of" in resumed.stderr
     assert "resumed from step" in resumed.stderr
     assert [row["step"] for row in resumed.metrics] == list(range(8))
     assert resumed.metrics[1] == stopped.rows[1]

@@ -112,7 +112,8 @@ def test_no_secret_is_written_to_the_run_folder(job):
 
 
 def test_a_driver_outside_joins_by_address_and_passes_on_verls_refusal(cluster, tmp_path):
-    words = ["+recipe=grpo_tiny", f"cluster.address={ADDRESS}", "actor_rollout_ref.actor.use_dynamic_bsz=false"]
+    words = ["+recipe=grpo_tiny", f"cluster.address={ADDRESS}", "trainer.v1.trainer_mode=mine"]
+    words.append("actor_rollout_ref.model.external_lib=json")  # For all that the plan knows, it registers that mode.
     result = run("train", *words, f"run.dir={tmp_path}")
     assert result.returncode == 2 and "Traceback" not in result.stderr
-    assert "verl rejects the config" in result.stderr and "ppo_micro_batch_size" in result.stderr
+    assert "verl rejects the config" in result.stderr and "mine" in result.stderr

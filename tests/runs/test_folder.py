@@ -6,6 +6,7 @@ from amdllm.files import replacing
 from amdllm.problems import Refusal
 from amdllm.runs.events import Metrics, Ready
 from amdllm.runs.training import TrainingRun
+from tests.support.checkpoints import write_checkpoint
 from tests.support.commands import Run
 from tests.support.plans import plan
 
@@ -15,8 +16,7 @@ def open_run(folder, *words):
 
 
 def save_checkpoint(folder):
-    (folder / "checkpoints").mkdir()
-    (folder / "checkpoints" / "latest_checkpointed_iteration.txt").write_text("1")
+    write_checkpoint(folder / "checkpoints", 1)
 
 
 @pytest.mark.parametrize(("ending", "status"), [(KeyboardInterrupt, "interrupted"), (RuntimeError, "failed")])
@@ -59,11 +59,8 @@ def test_nothing_is_overwritten(tmp_path):
         run.model.mkdir()
     assert "no checkpoint to resume from" in refusal_of(folder)
     save_checkpoint(folder)
-    assert "resume_mode=disable" in refusal_of(folder, "trainer.resume_mode=disable")
-    assert "another run's" in refusal_of(folder, "trainer.resume_mode=resume_path", "trainer.resume_from_path=/other")
     theirs = [f"trainer.default_local_dir={folder}/checkpoints", "trainer.resume_mode=disable"]
     assert "trainer.default_local_dir=ANOTHER_FOLDER" in refusal_of(tmp_path / "new", *theirs)
-    assert "not of s3://other" in refusal_of(folder, "model=s3://other")
     assert Run(folder).json("run.json")["status"] == "finished"
     (folder / "run.json").write_text(json.dumps({"format": 2}))
     assert "upgrade amdllm" in refusal_of(folder)

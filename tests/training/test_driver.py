@@ -3,6 +3,7 @@ from contextlib import nullcontext
 from amdllm.runs.events import Metrics, Ready
 from amdllm.runs.training import TrainingRun
 from amdllm.training import driver
+from amdllm.training.orders import Orders
 from tests.support.commands import Run
 from tests.support.experts import write_config
 from tests.support.plans import qwen_plan
@@ -15,15 +16,15 @@ def test_each_start_reports_from_its_own_log_whether_the_rollout_loaded_the_file
     monkeypatch.setattr(driver, "delivered", lambda *_: nullcontext())
 
     def start(line):
-        def events(plan):
+        def events(orders, command):
             with run.log.open("a") as log:
-                print(line.format(plan.env_values()["VLLM_TUNED_CONFIG_FOLDER"]), file=log)
+                print(line.format(orders.plan.env_values()["VLLM_TUNED_CONFIG_FOLDER"]), file=log)
             yield from (Ready(0, 2, []), Metrics(1, {}), Metrics(2, {}))
 
         monkeypatch.setattr(driver, "_events", events)
         plan = qwen_plan(f"model={write_config(tmp_path / 'm')}", f"tuning_run={tmp_path}", f"run.dir={tmp_path}/run")
         with TrainingRun.open(plan) as run:
-            for event in driver._events_with_proof(plan, plan.delivery, run):
+            for event in driver._events_with_proof(Orders.of(run, is_restart=False), plan.delivery, command=None):
                 run.record(event)
         return Run(run.path).json("run.json")["tuned_files"]
 

@@ -41,6 +41,13 @@ def test_the_pinned_offload():
     assert "self.engine_config.forward_only" in source and "pin_memory=True" in source
 
 
+def test_the_saving_and_the_metrics_of_a_step():
+    loop, metrics = inspect.getsource(PPOTrainer.fit), inspect.signature(PPOTrainer._compute_metrics)
+    assert loop.index("self._save_checkpoint()") < loop.index("self.on_step_end()") < loop.index("_compute_metrics")
+    assert list(metrics.parameters) == ["self", "batch", "metrics", "timing_raw", "global_steps", "epoch"]
+    assert "self._rollout_moe_lb_metrics_accumulator" in inspect.getsource(PPOTrainer._compute_metrics)
+
+
 def test_validation_with_keys_that_only_some_answers_have():
     class Verls:
         _val_metrics_update = PPOTrainer._val_metrics_update

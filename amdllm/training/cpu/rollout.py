@@ -40,7 +40,7 @@ class Server:
 
     async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> TokenOutput:
         prompt = tuple(prompt_ids)
-        self.times_asked[prompt] += 1
+        self.times_asked[prompt] += sampling_params["temperature"] > 0  # So that a validation shifts no seed.
         room = self.config.prompt_length + self.config.response_length - len(prompt)
         request = Request(
             prompt,

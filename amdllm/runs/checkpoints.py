@@ -1,0 +1,115 @@
+"""verl's checkpoints: which of them are whole, and which may go."""
+
+import json
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from amdllm.files import write_text
+from amdllm.problems import reading_fault, refusal
+
+SEAL, SEAL_FORMAT = "complete.json", 1
+DATA_POSITION = "data.pt"  # verl writes it after the weights of every role.
+_STEP = re.compile(r"global_step_(\d+)")
+_SHARD = re.compile(r"(\w+)_world_size_(\d+)_rank_\d+\.pt")
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    step: int
+    path: Path
+
+    @classmethod
+    def of_step(cls, folder: Path, step: int) -> "Checkpoint":
+        return cls(step, folder / f"global_step_{step}")
+
+    @property
+    def is_sealed(self) -> bool:
+        return (self.path / SEAL).exists()
+
+    @property
+    def was_cut_short(self) -> bool:
+        return not self.is_sealed and not (self.path / DATA_POSITION).exists()
+
+    @property
+    def ranks(self) -> int | None:
+        """FSDP's shards load only on as many ranks as wrote them."""
+        shards = filter(None, (_SHARD.fullmatch(path.name) for path in self.path.glob("actor/*.pt")))
+        return next((int(shard[2]) for shard in shards), None)
+
+    def seal(self, **trainer_state: Any) -> None:
+        """Put every file on the disk, and then record its size."""
+        files = sorted(path for path in self.path.rglob("*") if path.is_file())
+        for path in files:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        sizes = {str(path.relative_to(self.path)): path.stat().st_size for path in files}
+        content = {"format": SEAL_FORMAT, "step": self.step, "trainer": trainer_state, "files": sizes}
+        write_text(self.path / SEAL, json.dumps(content, indent=2) + "\n")
+
+    def trainer_state(self) -> dict[str, Any]:
+        return self._read_seal()["trainer"] if self.is_sealed else {}
+
+    def fault(self) -> str | None:
+        """Without a seal, as from verl's own command, it is judged by its files alone."""
+        try:
+            return next(self._faults(self._read_seal()["files"] if self.is_sealed else {}), None)
+        except (OSError, ValueError, LookupError, TypeError) as cause:
+            return f"it cannot be read ({reading_fault(cause)})"
+
+    def _faults(self, sizes: Mapping[str, int]) -> Iterator[str]:
+        if self.was_cut_short:
+            yield "its save was cut short"
+        for name in [*sizes, "actor", *self._shards_expected()]:
+            if not (self.path / name).exists():
+                yield f"{name} is missing"
+            elif name in sizes and (size := (self.path / name).stat().st_size) != sizes[name]:
+                yield f"{name} has {size:,} of its {sizes[name]:,} bytes"
+        for path in [self.path / DATA_POSITION, *self._shards()]:
+            if not zipfile.is_zipfile(path):  # torch writes a zip file, whose directory comes last.
+                yield f"{path.relative_to(self.path)} is not a whole file of torch's"
+
+    def _shards(self) -> list[Path]:
+        return sorted(self.path.glob("*/*_world_size_*_rank_*.pt"))
+
+    def _shards_expected(self) -> list[str]:
+        kinds = {(path.parent.name, *shard.groups()) for path in self._shards() if (shard := _SHARD.match(path.name))}
+        names = (f"{role}/{part}_world_size_{n}_rank_{rank}.pt" for role, part, n in kinds for rank in range(int(n)))
+        return sorted(names)
+
+    def _read_seal(self) -> dict[str, Any]:
+        seal = json.loads((self.path / SEAL).read_bytes())
+        if seal["format"] != SEAL_FORMAT:
+            raise refusal(f"{self.path / SEAL} is not in format {SEAL_FORMAT}.", "run.dir", fix="upgrade amdllm")
+        return seal
+
+
+def find_checkpoints(folder: Path) -> list[Checkpoint]:
+    """The newest first. verl's marker file is not asked: a kill can leave it empty, or out of date."""
+    matches = ((_STEP.fullmatch(path.name), path) for path in folder.glob("global_step_*"))
+    return sorted((Checkpoint(int(match[1]), path) for match, path in matches if match), reverse=True)
+
+
+def prune(folder: Path, newest: int, keep: Mapping[str, int | None]) -> None:
+    """Keep each role's weights in so many whole checkpoints, up to `newest`. Those that amdllm did not seal stay."""
+    kept = 0
+    for checkpoint in (found for found in find_checkpoints(folder) if found.step <= newest):
+        surplus = [role for role, count in keep.items() if count and kept >= count]
+        if checkpoint.was_cut_short or (checkpoint.is_sealed and len(surplus) == len(keep)):
+            _remove(checkpoint.path)
+        elif checkpoint.is_sealed:
+            kept += bool(surplus) or checkpoint.fault() is None
+            for role in surplus:
+                shutil.rmtree(checkpoint.path / role, ignore_errors=True)
+
+
+def _remove(path: Path) -> None:
+    """In an order that leaves whatever a kill interrupts to be removed the next time."""
+    for name in (DATA_POSITION, SEAL):
+        (path / name).unlink(missing_ok=True)
+    shutil.rmtree(path, ignore_errors=True)

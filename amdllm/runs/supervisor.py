@@ -1,0 +1,119 @@
+"""Keep a training run going: record it, watch it, and start it again from its checkpoint after a fault."""
+
+import signal
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import count
+from typing import Protocol
+
+from amdllm.problems import RunFailure
+from amdllm.runs.events import Event, Metrics, Notice, Ready
+from amdllm.runs.faults import Fault, explained, log_since
+from amdllm.runs.health import Health
+from amdllm.runs.training import TrainingRun
+
+POLL_S = 0.25
+
+
+class Attempt(Protocol):
+    """One start of the trainer, from the run's `start`."""
+
+    is_over: bool
+
+    def next_event(self, timeout_s: float) -> Event | None:
+        """Raises the `Fault` or `Refusal` that ended the attempt."""
+
+    def save_and_stop(self) -> None: ...
+
+    def stacks(self) -> str: ...
+
+
+Begin = Callable[[TrainingRun, bool], AbstractContextManager[Attempt]]  # The second argument marks a restart.
+
+
+def supervise(run: TrainingRun, begin: Begin) -> Generator[Event, None, None]:
+    """Yields each event once it is in the run folder. Closing the iterator ends every process of the run."""
+    health = Health()
+    try:
+        for event in _with_restarts(run, begin):
+            run.record(event)
+            yield event
+            for notice in map(Notice, health.new_signs(run.metrics.rows)) if isinstance(event, Metrics) else ():
+                run.record(notice)
+                yield notice
+    except OSError as cause:
+        raise _failure(run, explained(Fault(f"The run folder cannot be written: {cause}.")), restarts=0) from None
+
+
+def _with_restarts(run: TrainingRun, begin: Begin) -> Iterator[Event]:
+    most = run.plan.config.recovery.restarts
+    for restarts in count():
+        yield from map(Notice, run.start.skipped)
+        log_offset = run.log.stat().st_size
+        try:
+            with begin(run, restarts > 0) as attempt:
+                yield from _watch(attempt, run)
+            return
+        except Fault as raised:
+            fault = explained(raised, log_since(run.log, log_offset))
+        _keep_stacks(run, fault)
+        if not fault.may_pass or restarts >= most:
+            raise _failure(run, fault, restarts)
+        run.start_again()
+        yield Notice(f"{fault.cause.splitlines()[0]} Restart {restarts + 1} of {most}, from step {run.start.step}.")
+
+
+def _watch(attempt: Attempt, run: TrainingRun) -> Iterator[Event]:
+    settings, heard_at, is_ready = run.plan.config.recovery, time.monotonic(), False
+    with _termination() as terminated:
+        while not attempt.is_over:
+            if terminated():
+                yield from _stop(attempt, settings.stop_s if is_ready else 0)
+            if event := attempt.next_event(POLL_S):
+                yield event
+                heard_at, is_ready = time.monotonic(), is_ready or isinstance(event, Ready)
+            elif time.monotonic() - heard_at > settings[key := "stall_s" if is_ready else "start_s"]:
+                what = "No answer and no phase of a step has been finished" if is_ready else "The start has stood still"
+                remedy = f"see in the stacks what waits; if it is only slow, raise recovery.{key}"
+                raise Fault(f"{what} for {settings[key]:g} s.", True, remedy, attempt.stacks())
+
+
+def _stop(attempt: Attempt, patience_s: float) -> Iterator[Event]:
+    """Let the step in hand be finished and saved, if that takes no longer."""
+    if patience_s:
+        attempt.save_and_stop()
+        yield Notice(f"SIGTERM: the step in hand is saved if it ends within {patience_s:g} s.")
+    deadline = time.monotonic() + patience_s
+    with suppress(Fault):  # The signal may have ended the workers too.
+        while not attempt.is_over and time.monotonic() < deadline:
+            if event := attempt.next_event(POLL_S):
+                yield event
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def _termination() -> Iterator[Callable[[], bool]]:
+    """Whether SIGTERM has come. Schedulers repeat it, so only Ctrl-C cuts the saving short."""
+    received: list[int] = []
+    usual = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    try:
+        yield lambda: bool(received)
+    except Fault:
+        if received:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
+def _keep_stacks(run: TrainingRun, fault: Fault) -> None:
+    if fault.stacks:
+        with suppress(OSError), run.log.with_name("stacks.txt").open("a", encoding="utf-8") as file:
+            file.write(f"===== After step {run.state['step']}: {fault.cause.splitlines()[0]}\n{fault.stacks}\n")
+
+
+def _failure(run: TrainingRun, fault: Fault, restarts: int) -> RunFailure:
+    stacks = run.log.with_name("stacks.txt") if fault.stacks else None
+    details = {"restarts": restarts, "fix": fault.remedy, "stacks": stacks, "log": run.log}
+    return RunFailure("\n".join([fault.cause, *(f"  {name}: {text}" for name, text in details.items() if text)]))

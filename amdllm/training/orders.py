@@ -1,0 +1,49 @@
+"""What an attempt at training is to do: the plan, and the config with which verl follows it."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from amdllm.planning.plan import Plan
+from amdllm.runs.training import TrainingRun
+
+
+@dataclass(frozen=True)
+class Orders:
+    plan: Plan
+    config: DictConfig
+    log: Path
+    is_restart: bool
+
+    @classmethod
+    def of(cls, run: TrainingRun, is_restart: bool) -> "Orders":
+        config = deepcopy(run.plan.config)
+        config.ray_kwargs.ray_init.pop("runtime_env", None)  # verl hands its config to every logger, secrets and all.
+        if guard := run.plan.reward.guard:
+            config.reward.custom_reward_function = guard.for_verl()
+        _take_over_checkpoints(config, run)
+        if is_restart and run.start.step:
+            config.trainer.val_before_train = config.trainer.val_only or _owes_validation(run)
+        OmegaConf.set_struct(config, True)
+        return cls(run.plan, config, run.log, is_restart)
+
+
+def _take_over_checkpoints(config: DictConfig, run: TrainingRun) -> None:
+    """verl trusts a marker file, and removes an old checkpoint before the new one is written."""
+    trainer, checkpoint = config.trainer, run.start.checkpoint
+    trainer.max_actor_ckpt_to_keep = trainer.max_critic_ckpt_to_keep = None
+    trainer.pop("remove_previous_ckpt_in_save", None)
+    trainer.resume_mode = "resume_path" if checkpoint else "disable"
+    if checkpoint:
+        trainer.resume_from_path = str(checkpoint.path)
+        control = config.algorithm.kl_ctrl
+        control.kl_coef = checkpoint.trainer_state().get("adaptive_kl_coef", control.kl_coef)
+
+
+def _owes_validation(run: TrainingRun) -> bool:
+    step, every = run.start.step, run.plan.config.trainer.test_freq
+    is_due = every > 0 and (step % every == 0 or step == run.state.get("total_steps"))
+    names = (name for row in run.metrics.rows if row["step"] == step for name in row)
+    return is_due and not any(name.startswith("val-") for name in names)

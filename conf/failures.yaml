@@ -1,0 +1,33 @@
+# Failures that are known by their words. The first entry whose pattern is found gives the cause and its remedy.
+# A run starts again by itself only after one that `may_pass`.
+- pattern: No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing|inline_container.*unexpected pos
+  cause: A disk is full.
+  remedy: free space, or lower trainer.max_actor_ckpt_to_keep; a save needs room for one more checkpoint than is kept
+- pattern: Free memory on device .* is less than desired
+  cause: vLLM found less free memory on a GPU than its share.
+  remedy: lower actor_rollout_ref.rollout.gpu_memory_utilization, or end the other processes on that GPU
+- pattern: (CUDA|HIP) (error. )?out of memory|CUDA Error. out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES
+  cause: A GPU ran out of memory.
+  remedy: plan for a smaller one with memory.gpu_gib, which lowers what is derived and says which of your settings to change
+- pattern: node (was )?running low on memory
+  cause: A node ran out of host memory, and Ray ended a worker.
+  remedy: give it more memory, turn offload off, or lower data.dataloader_num_workers and reward.num_workers
+- pattern: invalid device ordinal|Duplicate GPU detected|No \w+ GPUs are available|Inconsistent GPU visibility|t set ROCR_
+  cause: A worker's GPU masks do not name the GPU that Ray gave it.
+  remedy: restart Ray with no mask but HIP_VISIBLE_DEVICES and no RAY_EXPERIMENTAL_NOSET_ variable; `amdllm doctor` checks them
+- pattern: Watchdog caught collective operation timeout|ncclRemoteError|ncclSystemError|Timed out waiting \d+ms for
+  cause: A collective (RCCL, NCCL or Gloo) timed out or lost its link.
+  remedy: run `amdllm doctor`, set NCCL_SOCKET_IFNAME to an interface that joins the nodes, and read NCCL_DEBUG=INFO
+  may_pass: true
+- pattern: Memory access fault by GPU|illegal memory access|uncorrectable ECC error
+  cause: A kernel faulted a GPU.
+  remedy: if it comes back, try VLLM_ROCM_USE_AITER=0 or actor_rollout_ref.rollout.enforce_eager=true, and test that GPU
+  may_pass: true
+- pattern: EngineDeadError
+  cause: vLLM's engine died.
+  remedy: if it comes back, look in the log for the engine's first error
+  may_pass: true
+- pattern: gloo.*Connection (closed|reset) by peer
+  cause: A worker lost its link to another.
+  remedy: if it comes back, run `amdllm doctor`
+  may_pass: true

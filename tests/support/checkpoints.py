@@ -1,0 +1,17 @@
+"""Folders laid out as verl's checkpoints are, with no tensors in them."""
+
+import zipfile
+
+from amdllm.runs.checkpoints import Checkpoint
+
+
+def write_checkpoint(folder, step, ranks=1, roles=("actor",), sealed=False):
+    checkpoint = Checkpoint.of_step(folder, step)
+    shards = [f"{part}_world_size_{ranks}_rank_{rank}.pt" for part in ("model", "optim") for rank in range(ranks)]
+    for name in [*(f"{role}/{shard}" for role in roles for shard in shards), "data.pt"]:
+        (checkpoint.path / name).parent.mkdir(parents=True, exist_ok=True)
+        with zipfile.ZipFile(checkpoint.path / name, "w") as file:
+            file.writestr("data", bytes(100))
+    if sealed:
+        checkpoint.seal()
+    return checkpoint
