@@ -6,7 +6,7 @@ INSTALLED := .venv/installed
 SANDBOX ?=
 WITH_VLLM := PYTHONPATH=$(CURDIR)/.venv-vllm CUDA_VISIBLE_DEVICES= $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/contract
 
-.PHONY: install install-vllm demo lint test test-vllm test-gpu test-long docs lock
+.PHONY: install install-vllm install-sky demo lint test test-runs test-parts test-vllm test-sky test-gpu test-long chaos docs lock
 
 install: $(INSTALLED)
 
@@ -24,6 +24,14 @@ install-vllm: .venv-vllm/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-vllm --requirement $<
 	touch $@
 
+install-sky: .venv-sky/installed
+
+# Laid over .venv for SkyPilot's parser only.
+.venv-sky/installed: tests/launching/contract/requirements.txt | $(INSTALLED)
+	rm -rf .venv-sky
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-sky --requirement $<
+	touch $@
+
 demo: install
 	$(SANDBOX) $(BIN)/python -m amdllm.train +recipe=grpo_tiny
 
@@ -33,22 +41,35 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: install test-vllm
-	$(SANDBOX) $(BIN)/python -m pytest
+# Side by side, since a start of verl leaves a core idle for much of its time.
+test: install install-vllm install-sky
+	$(MAKE) --jobs=2 --output-sync --keep-going test-runs test-parts test-vllm test-sky
+
+test-runs: install
+	$(SANDBOX) $(BIN)/python -m pytest tests/end_to_end
+
+test-parts: install
+	$(SANDBOX) $(BIN)/python -m pytest --ignore=tests/end_to_end
 
 test-vllm: install-vllm
 	$(WITH_VLLM) tests/contract/compiled
 	TRITON_INTERPRET=1 $(WITH_VLLM) tests/contract/interpreted
 
+test-sky: install-sky
+	PYTHONPATH=$(CURDIR)/.venv-sky $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/launching/contract tests/launching/contract
+
 # In the environment that has the GPU's torch, Triton and vLLM, such as AMD's image. Nothing is installed.
 test-gpu:
-	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/kernels tests/training tests/tuning tests/end_to_end
+	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/diagnosis tests/kernels tests/training tests/tuning tests/end_to_end
 
 test-long: install
 	$(PYTHON) -m venv --clear .venv-git
 	.venv-git/bin/pip install --quiet torch==2.13.0 'amdllm[train] @ git+file://localhost$(CURDIR)'
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.txt' --include '*.safetensors'
 	AMDLLM_INSTALLED_PYTHON=$(CURDIR)/.venv-git/bin/python $(SANDBOX) $(BIN)/python -m pytest -m long
+
+chaos: install
+	$(SANDBOX) $(BIN)/python -m pytest -m chaos
 
 docs: install
 	$(BIN)/python docs/workarounds_table.py

@@ -1,0 +1,45 @@
+import os
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from amdllm.runs.checkpoints import find_checkpoints
+from tests.support.living import living
+
+pytestmark = pytest.mark.chaos
+
+JOB = ["+recipe=grpo_tiny", "trainer.save_freq=5", "trainer.max_actor_ckpt_to_keep=1", "trainer.test_freq=-1"]
+
+
+@contextmanager
+def small_disk(path):
+    """Mounted for one process. Yields the path under which this one sees it, and the words that enter its view."""
+    path.mkdir()
+    script = 'mount -t tmpfs -o size=16m none "$0" && echo mounted && read line'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--mount", "sh", "-c", script, path], **pipes) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("a file system cannot be mounted here")
+        yield Path(f"/proc/{holder.pid}/root{path}"), ["nsenter", f"--target={holder.pid}", "--mount"]
+
+
+@pytest.mark.parametrize("room_bytes", [300_000, 0], ids=["for metrics but no checkpoint", "for nothing"])
+def test_a_full_disk_is_named_and_loses_nothing_that_was_saved(room_bytes, tmp_path):
+    with small_disk(tmp_path / "disk") as (disk, enter):
+        where = {"run_dir": tmp_path / "disk/run", "wrapper": enter}
+        with living(disk / "run", tmp_path, *JOB, **where) as run:
+            run.until((disk / "run/checkpoints/global_step_5/complete.json").exists)
+            with suppress(OSError), (disk / "filler").open("wb", buffering=0) as filler:
+                while filler.write(bytes(4096)):
+                    pass
+            os.truncate(disk / "filler", (disk / "filler").stat().st_size - room_bytes)
+            failed = run.end(1)
+        assert "failed: A disk is full." in failed.stdout and "fix: free space" in failed.stdout
+        (kept,) = find_checkpoints(disk / "run/checkpoints")
+        assert (kept.step, kept.fault()) == (5, None)
+
+        (disk / "filler").unlink()
+        with living(disk / "run", tmp_path, *JOB, "trainer.total_training_steps=7", **where) as run:
+            assert [row["step"] for row in run.end(0).metrics] == list(range(8))

@@ -1,0 +1,66 @@
+"""A cluster whose head has no GPU resource, and whose one training node is lost twice."""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests.support.commands import SHELL
+from tests.support.isolation import Watch, needs_loopback_only
+from tests.support.living import living
+
+pytestmark = [pytest.mark.chaos, needs_loopback_only]
+
+JOB = ["+recipe=grpo_tiny", "trainer.save_freq=2", "trainer.total_training_steps=500", "recovery.nodes_s=60"]
+KEEPER = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+for order in sys.stdin:
+    if order == "add\\n":
+        node = cluster.add_node(num_cpus=8, num_gpus=1)
+    else:
+        node.kill_all_processes(check_alive=False, allow_graceful=False)
+    print(cluster.address, flush=True)
+"""
+
+
+@contextmanager
+def kept_cluster():
+    """Yields a function that has a training node added or killed, and returns the head's address."""
+    watch, pipes = Watch(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def order(what):
+        print(what, file=keeper.stdin, flush=True)
+        return keeper.stdout.readline().strip()
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        env = SHELL | watch.env | {"RAY_TMPDIR": folder, "RAY_enable_worker_prestart": "0"}
+        with subprocess.Popen([sys.executable, "-c", KEEPER], env=env, **pipes) as keeper:
+            try:
+                yield order
+            finally:
+                while left := watch.processes():
+                    for process in left:
+                        with suppress(psutil.Error):
+                            process.kill()
+
+
+def test_a_lost_node_is_waited_for_and_then_named(tmp_path):
+    with kept_cluster() as order, living(tmp_path / "run", tmp_path, *JOB, f"cluster.address={order('add')}") as run:
+        run.until_steps_are_taken(3)
+        order("kill")
+        run.until(lambda: "waiting for the nodes" in run.shown)
+        order("add")
+        run.until_steps_are_taken(3)
+        order("kill")
+        ended = run.end(1)
+
+    assert ended.stdout.count("was lost with its node. Restart") == 2 and "resumed from step" in ended.stdout
+    assert "failed: The run needs 1 x 1 GPUs, and after 60 s only 0 x 1 are free." in ended.stdout
+    steps = [row["step"] for row in ended.metrics]
+    assert steps == list(range(len(steps))) and len(steps) > 5

@@ -1,0 +1,31 @@
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.living import living
+
+pytestmark = pytest.mark.chaos
+
+
+def private_mib(processes):
+    """Shared pages are left out, since their count moves with whatever else runs on the machine."""
+    sizes = {}
+    for process in processes:
+        with suppress(psutil.Error):
+            memory = process.memory_info()
+            sizes[f"{process.name()} {process.pid}"] = (memory.rss - memory.shared) >> 20
+    return sizes
+
+
+def test_memory_stays_flat_over_300_steps(tmp_path, record_property):
+    sizes = {}
+    with living(tmp_path / "run", tmp_path, "+recipe=grpo_tiny", "trainer.total_training_steps=305") as run:
+        for step in range(50, 301, 50):
+            run.until(lambda: f"step {step}/" in run.shown, every_s=0.5)  # noqa: B023
+            sizes[step] = private_mib(run.watch.processes())
+        run.end(0)
+    totals = {step: sum(by_process.values()) for step, by_process in sizes.items()}
+    record_property("private_mib", totals)
+    print("SIZES", totals, {k: (v, sizes[300].get(k)) for k, v in sizes[50].items()})
+    assert totals[300] < 1.03 * totals[50], sizes
