@@ -6,6 +6,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from amdllm.files import write_text
 from amdllm.problems import reading_fault, refusal
 
 SEAL, SEAL_FORMAT = "complete.json", 1
-DATA_POSITION = "data.pt"  # verl writes it after the weights of every role.
+UNFINISHED = "unfinished"  # In a checkpoint that amdllm is writing or removing.
+DATA_POSITION = "data.pt"
 _STEP = re.compile(r"global_step_(\d+)")
 _SHARD = re.compile(r"(\w+)_world_size_(\d+)_rank_\d+\.pt")
 
@@ -34,7 +36,7 @@ class Checkpoint:
 
     @property
     def was_cut_short(self) -> bool:
-        return not self.is_sealed and not (self.path / DATA_POSITION).exists()
+        return (self.path / UNFINISHED).exists()
 
     @property
     def ranks(self) -> int | None:
@@ -42,43 +44,54 @@ class Checkpoint:
         shards = filter(None, (_SHARD.fullmatch(path.name) for path in self.path.glob("actor/*.pt")))
         return next((int(shard[2]) for shard in shards), None)
 
+    def begin(self) -> None:
+        """In an empty folder, or a kill could leave new shards among those of an earlier attempt."""
+        self.remove()
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / UNFINISHED).touch()
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            (self.path / UNFINISHED).touch()
+        shutil.rmtree(self.path, ignore_errors=True)
+
     def seal(self, **trainer_state: Any) -> None:
         """Put every file on the disk, and then record its size."""
-        files = sorted(path for path in self.path.rglob("*") if path.is_file())
+        files = sorted(path for path in self.path.rglob("*") if path.is_file() and path.name != UNFINISHED)
         for path in files:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         sizes = {str(path.relative_to(self.path)): path.stat().st_size for path in files}
         content = {"format": SEAL_FORMAT, "step": self.step, "trainer": trainer_state, "files": sizes}
         write_text(self.path / SEAL, json.dumps(content, indent=2) + "\n")
+        (self.path / UNFINISHED).unlink(missing_ok=True)
 
     def trainer_state(self) -> dict[str, Any]:
         return self._read_seal()["trainer"] if self.is_sealed else {}
 
-    def fault(self) -> str | None:
+    def fault(self, needs_position: bool = True) -> str | None:
         """Without a seal, as from verl's own command, it is judged by its files alone."""
         try:
-            return next(self._faults(self._read_seal()["files"] if self.is_sealed else {}), None)
+            sizes = self._read_seal()["files"] if self.is_sealed else {}
+            names = [*sizes, "actor", *self._shards_expected(), DATA_POSITION]
+            if not needs_position and not (self.path / DATA_POSITION).exists():
+                names = [name for name in names if name != DATA_POSITION]
+            return next(self._faults(names, sizes), None)
         except (OSError, ValueError, LookupError, TypeError) as cause:
             return f"it cannot be read ({reading_fault(cause)})"
 
-    def _faults(self, sizes: Mapping[str, int]) -> Iterator[str]:
-        if self.was_cut_short:
-            yield "its save was cut short"
-        for name in [*sizes, "actor", *self._shards_expected()]:
+    def _faults(self, names: list[str], sizes: Mapping[str, int]) -> Iterator[str]:
+        for name in names:
             if not (self.path / name).exists():
                 yield f"{name} is missing"
             elif name in sizes and (size := (self.path / name).stat().st_size) != sizes[name]:
                 yield f"{name} has {size:,} of its {sizes[name]:,} bytes"
-        for path in [self.path / DATA_POSITION, *self._shards()]:
-            if not zipfile.is_zipfile(path):  # torch writes a zip file, whose directory comes last.
-                yield f"{path.relative_to(self.path)} is not a whole file of torch's"
-
-    def _shards(self) -> list[Path]:
-        return sorted(self.path.glob("*/*_world_size_*_rank_*.pt"))
+            elif _is_torchs(name) and not zipfile.is_zipfile(self.path / name):  # A zip file's directory comes last.
+                yield f"{name} is not a whole file of torch's"
 
     def _shards_expected(self) -> list[str]:
-        kinds = {(path.parent.name, *shard.groups()) for path in self._shards() if (shard := _SHARD.match(path.name))}
+        found = self.path.glob("*/*.pt")
+        kinds = {(path.parent.name, *shard.groups()) for path in found if (shard := _SHARD.fullmatch(path.name))}
         names = (f"{role}/{part}_world_size_{n}_rank_{rank}.pt" for role, part, n in kinds for rank in range(int(n)))
         return sorted(names)
 
@@ -101,15 +114,12 @@ def prune(folder: Path, newest: int, keep: Mapping[str, int | None]) -> None:
     for checkpoint in (found for found in find_checkpoints(folder) if found.step <= newest):
         surplus = [role for role, count in keep.items() if count and kept >= count]
         if checkpoint.was_cut_short or (checkpoint.is_sealed and len(surplus) == len(keep)):
-            _remove(checkpoint.path)
+            checkpoint.remove()
         elif checkpoint.is_sealed:
             kept += bool(surplus) or checkpoint.fault() is None
             for role in surplus:
                 shutil.rmtree(checkpoint.path / role, ignore_errors=True)
 
 
-def _remove(path: Path) -> None:
-    """In an order that leaves whatever a kill interrupts to be removed the next time."""
-    for name in (DATA_POSITION, SEAL):
-        (path / name).unlink(missing_ok=True)
-    shutil.rmtree(path, ignore_errors=True)
+def _is_torchs(name: str) -> bool:
+    return name == DATA_POSITION or bool(_SHARD.fullmatch(Path(name).name))

@@ -9,6 +9,7 @@ from amdllm.problems import refusal
 from amdllm.runs.checkpoints import Checkpoint, find_checkpoints
 
 RESUME_FROM = "trainer.resume_from_path"
+CUT_SHORT = "its save was cut short"
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,11 @@ class Start:
 
 
 def newest_whole(folder: Path, last_recorded: int | None) -> Start:
-    """A checkpoint after the last step that the run recorded would leave a gap in its metrics."""
+    """One after the run's last recorded step is left from before the run was set back to an earlier one."""
     skipped, has_lost_one = list[str](), False
     for checkpoint in find_checkpoints(folder):
         is_unrecorded = last_recorded is not None and checkpoint.step > last_recorded
-        fault = checkpoint.fault()
+        fault = CUT_SHORT if checkpoint.was_cut_short else checkpoint.fault()
         if not fault and not is_unrecorded:
             return Start(checkpoint, skipped)
         skipped.append(f"{checkpoint.path.name} is skipped: {fault or 'the run has no record of that step'}.")
@@ -38,9 +39,11 @@ def newest_whole(folder: Path, last_recorded: int | None) -> Start:
 
 
 def as_named(trainer: DictConfig) -> Start:
+    """verl's users remove a checkpoint's place in the data on purpose, to go on with other data."""
     path = Path(trainer.resume_from_path)
     found = next((other for other in find_checkpoints(path.parent) if other.path.name == path.name), None)
-    if fault := found.fault() if found else "there is no such checkpoint":
+    fault = found.fault(needs_position=False) if found else "there is no such checkpoint"
+    if fault := CUT_SHORT if found and found.was_cut_short else fault:
         raise refusal(f"{path} cannot be resumed from: {fault}.", RESUME_FROM, fix="trainer.resume_mode=auto")
     return Start(found)
 

@@ -34,9 +34,9 @@ Begin = Callable[[TrainingRun, bool], AbstractContextManager[Attempt]]  # The se
 
 def supervise(run: TrainingRun, begin: Begin) -> Generator[Event, None, None]:
     """Yields each event once it is in the run folder. Closing the iterator ends every process of the run."""
-    health = Health()
+    health, events = Health(), _with_restarts(run, begin)
     try:
-        for event in _with_restarts(run, begin):
+        for event in events:
             run.record(event)
             yield event
             for notice in map(Notice, health.new_signs(run.metrics.rows)) if isinstance(event, Metrics) else ():
@@ -44,9 +44,11 @@ def supervise(run: TrainingRun, begin: Begin) -> Generator[Event, None, None]:
                 yield notice
     except OSError as cause:
         raise _failure(run, explained(Fault(f"The run folder cannot be written: {cause}.")), restarts=0) from None
+    finally:
+        events.close()
 
 
-def _with_restarts(run: TrainingRun, begin: Begin) -> Iterator[Event]:
+def _with_restarts(run: TrainingRun, begin: Begin) -> Generator[Event, None, None]:
     most = run.plan.config.recovery.restarts
     for restarts in count():
         yield from map(Notice, run.start.skipped)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.data.records import DataError
+from amdllm.hardware.variables import redact
 from amdllm.planning.plan import Plan
 from amdllm.problems import Refusal, RunFailure, refusal
 from amdllm.runs import resuming
@@ -56,7 +57,8 @@ class TrainingRun(RunFolder):
             if isinstance(event, Saved):
                 self._keep(event)
         elif isinstance(event, Notice):
-            self.update(notices=[*self.state.get("notices", []), {"step": self.state["step"], "text": event.text}])
+            notice = {"step": self.state["step"], "text": redact(event.text)}
+            self.update(notices=[*self.state.get("notices", []), notice])
         elif isinstance(event, Proof):
             self.update(tuned_files=asdict(event))
 

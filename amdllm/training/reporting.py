@@ -1,6 +1,5 @@
 """What amdllm adds to verl's trainer class: it reports its progress, and saves and stops when it is asked to."""
 
-import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -51,12 +50,12 @@ def reporting(base: type, post: Post) -> type:
             super().on_train_begin()
 
         def save(self, by_verl: Callable[[], None]) -> None:
-            folder = Checkpoint.of_step(Path(self.config.trainer.default_local_dir), self.global_steps).path
-            shutil.rmtree(folder, ignore_errors=True)  # Or a kill could leave new shards among an earlier attempt's.
+            checkpoint = Checkpoint.of_step(Path(self.config.trainer.default_local_dir), self.global_steps)
             try:
+                checkpoint.begin()
                 by_verl()
             except Exception:
-                shutil.rmtree(folder, ignore_errors=True)  # It may be what has filled the disk.
+                checkpoint.remove()  # It may be what has filled the disk.
                 raise
             self.saved_step = self.global_steps
             post.send(Saved(self.global_steps, _numbers(self.metrics_so_far()), _state_beside_the_files(self)))

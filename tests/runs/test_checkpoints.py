@@ -3,7 +3,7 @@ import os
 import pytest
 
 from amdllm.problems import Refusal, RunFailure
-from amdllm.runs.checkpoints import SEAL, find_checkpoints, prune
+from amdllm.runs.checkpoints import SEAL, UNFINISHED, find_checkpoints, prune
 from amdllm.runs.events import Metrics, Ready, Saved
 from amdllm.runs.resuming import newest_whole
 from amdllm.runs.training import TrainingRun
@@ -20,7 +20,7 @@ def open_run(folder, words=""):
 
 
 def save(run, step, **state):
-    checkpoint = write_checkpoint(run.checkpoints, step)
+    checkpoint = write_checkpoint(run.checkpoints, step, begun=True)
     run.record(Saved(step, {"reward": step}, state))
     return checkpoint
 
@@ -37,7 +37,8 @@ def left(folder):
         (True, lambda path: (path / SHARD).write_bytes(bytes(206)), f"{SHARD} is not a whole file"),
         (False, lambda path: (path / SHARD).unlink(), f"{SHARD} is missing"),
         (True, lambda path: (path / "data.pt").unlink(), "data.pt is missing"),
-        (False, lambda path: (path / "data.pt").unlink(), "its save was cut short"),
+        (False, lambda path: (path / "data.pt").unlink(), "data.pt is missing"),
+        (False, lambda path: (path / UNFINISHED).touch(), "its save was cut short"),
         (False, lambda path: (path / "data.pt").write_text(""), "data.pt is not a whole file"),
         (True, lambda path: (path / SEAL).write_text(""), "it cannot be read"),
     ],
@@ -51,8 +52,7 @@ def test_a_damaged_checkpoint_is_skipped_with_its_fault(sealed, harm, message, t
 
 
 def test_training_begins_anew_after_a_first_save_that_was_cut_short_but_not_after_damage(tmp_path):
-    checkpoint = write_checkpoint(tmp_path, 5)
-    (checkpoint.path / "data.pt").unlink()
+    checkpoint = write_checkpoint(tmp_path, 5, begun=True)
     assert newest_whole(tmp_path, last_recorded=4).step == 0
     write_checkpoint(tmp_path, 5, sealed=True)
     os.truncate(checkpoint.path / "data.pt", 1)
@@ -69,9 +69,9 @@ def test_a_seal_of_a_later_format_is_not_taken_for_damage(tmp_path):
 def test_a_kill_between_the_save_and_the_logging_of_a_step_leaves_no_gap(tmp_path):
     with open_run(tmp_path) as run:
         save(run, 1)
-        write_checkpoint(run.checkpoints, 2)
+        write_checkpoint(run.checkpoints, 2, begun=True)
     with open_run(tmp_path) as run:
-        assert run.start.step == 1 and "no record of that step" in run.start.skipped[0]
+        assert run.start.step == 1 and "cut short" in run.start.skipped[0]
         write_checkpoint(run.checkpoints, 2)
         for event in (Ready(1, 3, []), Saved(2, {"reward": 2, "time": 1}, {}), Metrics(2, {"time": 2})):
             run.record(event)
@@ -92,11 +92,23 @@ def test_old_checkpoints_go_across_restarts_and_only_once_a_newer_one_is_whole(t
 def test_pruning_counts_each_role_passes_over_damage_and_spares_what_others_saved(tmp_path):
     both = ["actor", "critic"]
     saved = {step: write_checkpoint(tmp_path, step, roles=both, sealed=step not in (1, 4)) for step in range(1, 9)}
-    (saved[4].path / "data.pt").unlink()
+    (saved[1].path / "data.pt").unlink()
+    saved[4].begin()
     os.truncate(saved[6].path / "data.pt", 0)
     for _ in range(2):
         prune(tmp_path, newest=7, keep={"actor": 3, "critic": 2})
         assert left(tmp_path) == {8: both, 7: both, 6: both, 5: both, 3: ["actor"], 1: both}
+
+
+def test_a_run_set_back_to_a_checkpoint_without_its_place_in_the_data_leaves_the_later_ones_behind(tmp_path):
+    with open_run(tmp_path) as run:
+        earlier, _ = save(run, 1), save(run, 5)
+    (earlier.path / "data.pt").unlink()
+    with open_run(tmp_path, f"trainer.resume_mode=resume_path trainer.resume_from_path={earlier.path}") as run:
+        run.record(Ready(1, 9, []))
+        save(run, 2)
+    with open_run(tmp_path) as run:
+        assert run.start.step == 2 and "no record of that step" in run.start.skipped[0]
 
 
 def test_checkpoints_of_verls_own_command_are_resumed_from(tmp_path):

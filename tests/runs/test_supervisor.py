@@ -35,7 +35,7 @@ class Scripted:
         if item == SIGTERM:
             return os.kill(os.getpid(), signal.SIGTERM)
         if item == SAVE:
-            return Saved(write_checkpoint(self.run.checkpoints, self.script[0]).step, {}, {})
+            return Saved(write_checkpoint(self.run.checkpoints, self.script[0], begun=True).step, {}, {})
         if isinstance(item, Exception):
             raise item
         return Metrics(item, {REWARD: item}) if isinstance(item, int) else item

@@ -5,8 +5,11 @@ import zipfile
 from amdllm.runs.checkpoints import Checkpoint
 
 
-def write_checkpoint(folder, step, ranks=1, roles=("actor",), sealed=False):
+def write_checkpoint(folder, step, ranks=1, roles=("actor",), sealed=False, begun=False):
+    """Neither begun nor sealed, it is one of verl's own command."""
     checkpoint = Checkpoint.of_step(folder, step)
+    if begun or sealed:
+        checkpoint.begin()
     shards = [f"{part}_world_size_{ranks}_rank_{rank}.pt" for part in ("model", "optim") for rank in range(ranks)]
     for name in [*(f"{role}/{shard}" for role in roles for shard in shards), "data.pt"]:
         (checkpoint.path / name).parent.mkdir(parents=True, exist_ok=True)
