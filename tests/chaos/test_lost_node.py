@@ -3,9 +3,8 @@
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import psutil
 import pytest
 
 from tests.support.commands import SHELL
@@ -44,10 +43,7 @@ def kept_cluster():
             try:
                 yield order
             finally:
-                while left := watch.processes():
-                    for process in left:
-                        with suppress(psutil.Error):
-                            process.kill()
+                watch.kill()
 
 
 def test_a_lost_node_is_waited_for_and_then_named(tmp_path):

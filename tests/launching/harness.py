@@ -6,10 +6,9 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import yaml
 from rich.console import Console
 
@@ -91,10 +90,7 @@ def watched():
     try:
         yield watch
     finally:
-        while left := watch.processes():
-            for process in left:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        watch.kill()
 
 
 def start_node(watch, port, *command, rank=0, nodes=1, gpus=1, timeout_s=240, env=AUTH, **options):

@@ -9,12 +9,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from subprocess import PIPE
 from types import SimpleNamespace
-
-import psutil
 
 from tests.support.commands import REPOSITORY, SHELL
 from tests.support.isolation import Watch
@@ -35,10 +33,7 @@ def two_nodes(folder):
             try:
                 yield SimpleNamespace(**json.loads(keeper.stdout.readline()), **folders, watch=watch)
             finally:
-                while left := watch.processes():
-                    for process in left:
-                        with suppress(psutil.NoSuchProcess):
-                            process.kill()
+                watch.kill()
 
 
 def _keep(folder):

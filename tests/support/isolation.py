@@ -33,6 +33,12 @@ class Watch:
                     marked.append(process)
         return marked
 
+    def kill(self):
+        while left := self.processes():
+            for process in left:
+                with suppress(psutil.Error):
+                    process.kill()
+
     def sample(self):
         for process in self.processes():
             with suppress(psutil.Error):

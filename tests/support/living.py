@@ -67,7 +67,5 @@ def living(folder, scratch, *words, run_dir=None, wrapper=()):
     try:
         yield Living(folder, process, watch, output)
     finally:
-        for left in watch.processes():
-            with suppress(psutil.Error):
-                left.kill()
+        watch.kill()
         process.wait()
