@@ -21,11 +21,11 @@ def private_mib(processes):
 def test_memory_stays_flat_over_300_steps(tmp_path, record_property):
     sizes = {}
     with living(tmp_path / "run", tmp_path, "+recipe=grpo_tiny", "trainer.total_training_steps=305") as run:
-        for step in range(50, 301, 50):
+        for step in range(1, 301):
             run.until(lambda: f"step {step}/" in run.shown, every_s=0.5)  # noqa: B023
-            sizes[step] = private_mib(run.watch.processes())
+            if step % 50 == 0:
+                sizes[step] = private_mib(run.watch.processes())
         run.end(0)
     totals = {step: sum(by_process.values()) for step, by_process in sizes.items()}
     record_property("private_mib", totals)
-    print("SIZES", totals, {k: (v, sizes[300].get(k)) for k, v in sizes[50].items()})
     assert totals[300] < 1.03 * totals[50], sizes

@@ -10,7 +10,7 @@ from tests.support.isolation import Watch, guarded_env, needs_loopback_only
 
 PLAIN = """
 import os, ray, time
-ray.init(include_dashboard=False, num_cpus=1)
+ray.init(address="local", include_dashboard=False, num_cpus=1)
 while "metadata" not in open(os.environ["NETWORK_GUARD_LOG"]).read():
     time.sleep(0.5)
 """
