@@ -36,7 +36,7 @@ class Checkpoint:
 
     @property
     def was_cut_short(self) -> bool:
-        return (self.path / UNFINISHED).exists()
+        return (self.path / UNFINISHED).exists() or not any(self.path.glob("*"))
 
     @property
     def ranks(self) -> int | None:

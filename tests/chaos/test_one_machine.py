@@ -47,10 +47,12 @@ def killed(place):
         run.until(lambda: "Restart 5" in run.shown)
 
         run.until_steps_are_taken(EVERY + 1)
-        rank, saving = run.worker("trainer"), f"global_step_{(run.step // EVERY + 2) * EVERY}"
-        run.until((place.folder / "checkpoints" / saving).exists, every_s=0.001)
-        rank.kill()
-        run.process.kill()
+        # The trainer first, or it would clear the unfinished checkpoint away.
+        victims = [run.named("ray::Controller"), run.worker("trainer"), run.process]
+        saving = place.folder / "checkpoints" / f"global_step_{(run.step // EVERY + 2) * EVERY}"
+        run.until((saving / "actor").exists, every_s=0.001)
+        for victim in victims:
+            victim.kill()
         return SimpleNamespace(run=run.end(-signal.SIGKILL), saved=find_checkpoints(place.folder / "checkpoints"))
 
 
