@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 
 from amdllm.cluster.connection import cluster_address, joined
 from amdllm.cluster.internals import free_resources
+from amdllm.cluster.pinning import pinned_to
 from amdllm.hardware.node import Node, probe
 from amdllm.problems import Problem, Refusal, error
 
@@ -103,9 +104,8 @@ def ray_fault(failure: Exception) -> str:
 
 def _call(ray_id: str, function: Callable[..., Any], *args: Any) -> Any:
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     # Ray can be set to blank the GPU masks of a task that asks for no GPU.
     as_the_node_started = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
-    there = NodeAffinitySchedulingStrategy(ray_id, soft=False)
+    there = pinned_to(ray_id)
     return ray.remote(num_cpus=0, runtime_env=as_the_node_started, scheduling_strategy=there)(function).remote(*args)

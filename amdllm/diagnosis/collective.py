@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from amdllm.cluster.pinning import pinned_to
 from amdllm.cluster.survey import ray_fault
 from amdllm.diagnosis.examination import Examined
 from amdllm.diagnosis.rank import Rank, Timing
@@ -89,9 +90,8 @@ class _Deadline:
 
 def _start_actor(host: Node, env: Mapping[str, str], on_gpu: bool) -> Any:
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    there = NodeAffinitySchedulingStrategy(host.ray_id, soft=False)
+    there = pinned_to(host.ray_id)
     actor = ray.remote(num_cpus=0, num_gpus=int(on_gpu), runtime_env={"env_vars": dict(env)})(Rank)
     return actor.options(scheduling_strategy=there).remote()
 

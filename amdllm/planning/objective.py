@@ -1,10 +1,11 @@
 """The advantage and the loss: settings with which verl fails in the first step, or optimises something else."""
 
 from amdllm.config.shipped import read_conf
+from amdllm.planning.batches import SAMPLES
 from amdllm.planning.draft import ACTOR, ROLLOUT, Draft
 from amdllm.problems import error, nearest
 
-ESTIMATOR, SAMPLES = "algorithm.adv_estimator", f"{ROLLOUT}.n"
+ESTIMATOR = "algorithm.adv_estimator"
 LOSS, CORRECTION = f"{ACTOR}.policy_loss", "algorithm.rollout_correction"
 GROUP_ESTIMATORS = (
     "grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized", "opo", "gpg", "reinforce_plus_plus_baseline",

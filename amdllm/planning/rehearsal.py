@@ -9,14 +9,14 @@ from amdllm.data import gsm8k
 from amdllm.data.records import Sample
 from amdllm.planning.cache import remembered, stamp
 from amdllm.planning.datasets import Dataset
-from amdllm.planning.draft import Draft
+from amdllm.planning.draft import JUDGE, Draft
 from amdllm.planning.site import Reach
 from amdllm.problems import Problem, error, warning
 from amdllm.rewards.rehearsal import Rehearsal, rehearse
 from amdllm.rewards.scorer import Scorer
 from amdllm.rewards.worker import Task
 
-KEY, CUSTOM, JUDGE = "scoring.scorer", "reward.custom_reward_function", "reward.reward_model"
+KEY, CUSTOM = "scoring.scorer", "reward.custom_reward_function"
 PATH, MANAGER, PROCESSES = f"{CUSTOM}.path", "reward.reward_manager.name", "scoring.processes"
 OUR_MODULES = "pkg://amdllm."
 MEND_FUNCTION = "mend the function; scoring.rehearse=false if it works only during a run"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from amdllm.data import gsm8k
 from amdllm.data.rows import PLAIN_SOURCE
 from amdllm.planning.datasets import Dataset
-from amdllm.planning.draft import Draft
-from amdllm.planning.rehearsal import JUDGE, MANAGER, PROCESSES, rehearse_scorer
+from amdllm.planning.draft import JUDGE, Draft
+from amdllm.planning.rehearsal import MANAGER, PROCESSES, rehearse_scorer
 from amdllm.planning.scorers import own_manager
 from amdllm.planning.site import Reach
 from amdllm.rewards.guard import Guard

@@ -11,8 +11,8 @@ from omegaconf import OmegaConf
 from amdllm.config.schema import Scoring
 from amdllm.config.shipped import read_conf
 from amdllm.config.trees import Unset
-from amdllm.planning.draft import Draft
-from amdllm.planning.rehearsal import CUSTOM, JUDGE, KEY, MANAGER, OUR_MODULES, PATH, PROCESSES
+from amdllm.planning.draft import JUDGE, Draft
+from amdllm.planning.rehearsal import CUSTOM, KEY, MANAGER, OUR_MODULES, PATH, PROCESSES
 from amdllm.problems import error, nearest
 from amdllm.rewards.scorer import NAMES, NEED_ANSWERS, Scorer
 

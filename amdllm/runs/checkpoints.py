@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,14 +73,14 @@ class Checkpoint:
         """Without a seal, as from verl's own command, it is judged by its files alone."""
         try:
             sizes = self._read_seal()["files"] if self.is_sealed else {}
-            names = [*sizes, "actor", *self._shards_expected(), DATA_POSITION]
+            names = dict.fromkeys([*sizes, "actor", *self._shards_expected(), DATA_POSITION])
             if not needs_position and not (self.path / DATA_POSITION).exists():
-                names = [name for name in names if name != DATA_POSITION]
+                del names[DATA_POSITION]
             return next(self._faults(names, sizes), None)
         except (OSError, ValueError, LookupError, TypeError) as cause:
             return f"it cannot be read ({reading_fault(cause)})"
 
-    def _faults(self, names: list[str], sizes: Mapping[str, int]) -> Iterator[str]:
+    def _faults(self, names: Iterable[str], sizes: Mapping[str, int]) -> Iterator[str]:
         for name in names:
             if not (self.path / name).exists():
                 yield f"{name} is missing"

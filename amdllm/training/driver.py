@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from amdllm.cluster.actors import first_death, stacks_of_actors
 from amdllm.cluster.connection import cluster_address, embedded, joined
 from amdllm.cluster.delivery import delivered
+from amdllm.cluster.pinning import pinned_to
 from amdllm.cluster.processes import end_with_parent
 from amdllm.planning.delivery import Delivery
 from amdllm.planning.plan import Plan
@@ -128,9 +129,8 @@ def _require_all_alive(here: str) -> None:
 
 
 def _on_node(ray_id: str) -> dict[str, Any]:
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(ray_id, soft=False)}
+    return {"num_cpus": 0, "scheduling_strategy": pinned_to(ray_id)}
 
 
 def _controller_options(plan: Plan, here: str) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from amdllm.cluster.pinning import pinned_to
 from amdllm.problems import RunFailure
 from amdllm.tuned.tables import Config
 from amdllm.tuning.crew import START_TIMEOUT_S, Crew, CrewGoneError, WorkerLostError
@@ -40,7 +40,7 @@ class Station:
             notify(f"A GPU of {post.name} is left out: {why}")
 
         self.post, self.load = post, 0
-        self._here = {"scheduling_strategy": NodeAffinitySchedulingStrategy(post.ray_id, soft=False), "num_cpus": 0}
+        self._here = {"scheduling_strategy": pinned_to(post.ray_id), "num_cpus": 0}
         options = self._here | {"runtime_env": {"env_vars": dict(env)}}
         self.benches = Crew(backend.bench, post.benches, options | {"num_gpus": post.gpus_each}, on_shrink)
         self.compilers = None

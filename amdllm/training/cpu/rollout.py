@@ -6,13 +6,13 @@ from typing import Any
 
 import ray
 import torch
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
+from amdllm.cluster.pinning import pinned_to
 from amdllm.generation.batcher import Batcher
 from amdllm.generation.engine import Request, stop_token_ids
 from amdllm.training import internals
@@ -83,7 +83,7 @@ class Replica(RolloutReplica):
     async def launch_servers(self) -> None:
         name = server_name(self.replica_rank)
         node = await self.workers[0].__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
-        placement = NodeAffinitySchedulingStrategy(node, soft=False)
+        placement = pinned_to(node)
         actor = ray.remote(Server).options(name=name, scheduling_strategy=placement, max_concurrency=100_000)
         server = actor.remote(self.config, self.model_config, self.replica_rank)
         await server.__ray_ready__.remote()

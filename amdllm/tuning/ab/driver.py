@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from amdllm.cluster.connection import connected
 from amdllm.cluster.delivery import delivered
+from amdllm.cluster.pinning import pinned_to
 from amdllm.files import write_text
 from amdllm.hardware.devices import family
 from amdllm.hardware.masks import settle_masks_if_planned
@@ -106,10 +107,9 @@ def _hardware(site: Site) -> list[str]:
 def _engine_starter(plan: TuningPlan, site: Site) -> Callable[[Arm], tuple[Any, str]]:
     """One actor keeps the GPUs between the starts, so that every arm runs on the same ones."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     ray_id = _largest_node(site).ray_id or ray.get_runtime_context().get_node_id()
-    placement = NodeAffinitySchedulingStrategy(ray_id, soft=False)
+    placement = pinned_to(ray_id)
     options = {"num_gpus": plan.ranks, "num_cpus": 0, "runtime_env": {"env_vars": plan.env}}
     holder = ray.remote(_GpuHolder).options(scheduling_strategy=placement, **options).remote()
 
