@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from amdllm.config.tuning_keys import Ab, Tune
 from amdllm.config.workarounds import load_workarounds
 from amdllm.hardware.devices import PLATFORMS
 from amdllm.problems import first_line, nearest, refusal
@@ -60,37 +61,6 @@ class Recovery:
     stall_s: float = 1800.0
     nodes_s: float = 600.0
     stop_s: float = 100.0
-
-
-@dataclass
-class Tune:
-    tp: int | None = None
-    expert_parallel: bool | None = None
-    experts: int | None = None
-    topk: int | None = None
-    intermediate_size: int | None = None
-    hidden_size: int | None = None
-    dtype: str | None = None
-    block_shape: list[int] | None = None
-    device_name: str | None = None
-    batch_sizes: list[int] | None = None
-    routing: str = "uniform"
-    search: str = "guided"
-    trials: int | None = None
-    budget_s: float | None = None
-    timeout_s: float = 60.0
-    seed: int = 0
-    replay: str | None = None
-    dry_run: bool = False
-
-
-@dataclass
-class Ab:
-    rounds: int = 4
-    prompts: int = 256
-    prompt_tokens: int = 256
-    answer_tokens: int = 256
-    engine: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
