@@ -6,9 +6,12 @@ usage: amdllm VERB [key=value ...]
   plan     what `train` would check and derive, without starting Ray
   prepare  show or write a dataset's rows as verl will see them
   doctor   check every node: versions, GPUs, shared storage, a timed all-reduce
-  tune     find vLLM's best fused-MoE configs for a model
+  tune     find the best kernels for a model's experts or dense GEMMs
+  shapes   rank the GEMM shapes in logs, or those of a model
   verify   prove from a log that a tuned file was loaded
   ab       compare vLLM's throughput with and without tuned files
+  serve    an OpenAI-compatible endpoint that scales with its load
+  export   a run's model, with files for deploying it
   launch   run a command on a Ray cluster, through SkyPilot or under Slurm
 
   amdllm train +recipe=grpo_tiny
@@ -20,7 +23,7 @@ import sys
 
 from amdllm import __version__
 
-VERBS = ("train", "plan", "prepare", "doctor", "tune", "verify", "ab", "launch")
+VERBS = ("train", "plan", "prepare", "doctor", "tune", "shapes", "verify", "ab", "serve", "export", "launch")
 
 
 def main() -> int:

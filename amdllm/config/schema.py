@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from amdllm.config.serving_keys import Serve
 from amdllm.config.tuning_keys import Ab, Tune
 from amdllm.config.workarounds import load_workarounds
 from amdllm.hardware.devices import PLATFORMS
@@ -76,6 +77,8 @@ class OwnKeys:
     recovery: Recovery = field(default_factory=Recovery)
     tuned_path: TunedPath = field(default_factory=TunedPath)
     tuning_run: str | None = None
+    log_shapes: bool = False
+    serve: Serve = field(default_factory=Serve)
     tune: Tune = field(default_factory=Tune)
     ab: Ab = field(default_factory=Ab)
     workarounds: dict[str, Any] = field(default_factory=lambda: {entry.name: "auto" for entry in load_workarounds()})
