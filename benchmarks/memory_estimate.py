@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import torch
-from random_qwen import write_random_qwen
+from random_model import write_random_model
 
 GIB, SAMPLE_EVERY_S = 2**30, 0.01
 COMMON = """
@@ -26,13 +26,13 @@ COMMON = """
 """
 # Each has its peak in another phase, or from another part.
 SETTINGS = {
-    "derived": ("0.5B", "A.rollout.gpu_memory_utilization=0.2"),
+    "derived": ("qwen-0.5b", "A.rollout.gpu_memory_utilization=0.2"),
     "checkpointed": (
-        "1.5B",
+        "qwen-1.5b",
         "A.rollout.gpu_memory_utilization=0.15 A.actor.strategy=fsdp2 A.actor.use_kl_loss=true "
         "A.model.enable_gradient_checkpointing=true A.actor.ppo_max_token_len_per_gpu=49152",
     ),
-    "ppo": ("1.5B", "A.rollout.gpu_memory_utilization=0.3 algorithm.adv_estimator=gae"),
+    "ppo": ("qwen-1.5b", "A.rollout.gpu_memory_utilization=0.3 algorithm.adv_estimator=gae"),
 }
 
 
@@ -70,11 +70,11 @@ if __name__ == "__main__":
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     given = parser.parse_args()
     for name in given.settings:
-        size, words = SETTINGS[name]
-        model, result = given.folder / f"qwen-{size}", given.folder / f"{name}.json"
+        architecture, words = SETTINGS[name]
+        model, result = given.folder / architecture, given.folder / f"{name}.json"
         if not result.exists():
             if not (model / "config.json").exists():
-                write_random_qwen(model, size, given.tokenizer)
+                write_random_model(model, architecture, given.tokenizer)
             job = f"{COMMON} {words}".replace("A.", "actor_rollout_ref.").split()
             job += [f"model={model}", f"data.train_files={given.data}"]
             result.write_text(json.dumps(measure(job, given.folder / name)))

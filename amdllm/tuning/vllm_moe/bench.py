@@ -24,7 +24,8 @@ from amdllm.tuning.vllm_moe.timing import Graph, interleave, measure_peaks
 FEWEST_CALLS, MOST_CALLS, MOST_COPIES = 8, 128, 16
 COLD_BYTES = 2**29  # What a graph should read. In a model, other layers empty the cache: 256 MiB on an MI300X.
 PLAIN_CONFIG = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1, "SPLIT_K": 1}
-TRIAL_US, FEWEST_REPLAYS, MOST_REPLAYS = 20_000, 3, 15
+TRIAL_US, FEWEST_REPLAYS, MOST_REPLAYS = 10_000, 3, 15
+HOPELESS_SLOWDOWN = 1.3  # No noise hides a winner behind this, so one replay will do.
 DUEL_ROUNDS = 21
 
 Result = TypeVar("Result")
@@ -50,6 +51,7 @@ class MoeBench:
         copies = min(math.ceil(2 * COLD_BYTES / first.nbytes), MOST_COPIES)
         self._layers = [first, *(Layer(shape, self._device) for _ in range(copies - 1))]
         self._workloads: dict[int, Workload] = {}
+        self._best_us: dict[int, float] = {}
         self.stack = installed.stack()
         self._require_health()
 
@@ -70,8 +72,12 @@ class MoeBench:
     def time(self, tokens: int, config: Config) -> float | Failure:
         def measure() -> float:
             graph = self._capture(tokens, config)
-            replays = min(max(int(TRIAL_US / graph.calls / graph.launch()()), FEWEST_REPLAYS), MOST_REPLAYS)
-            return round(median(interleave([graph], replays)[0]), 2)
+            us, best_us = graph.launch()(), self._best_us.get(tokens, math.inf)
+            if us < HOPELESS_SLOWDOWN * best_us or us * graph.calls < TRIAL_US / FEWEST_REPLAYS:
+                replays = min(max(int(TRIAL_US / graph.calls / us), FEWEST_REPLAYS), MOST_REPLAYS)
+                us = median(interleave([graph], replays)[0])
+            self._best_us[tokens] = min(best_us, us)
+            return round(us, 2)
 
         return self._guarded(measure)
 

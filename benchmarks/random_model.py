@@ -1,0 +1,67 @@
+"""Write a published architecture with random weights, for machines that cannot download the model.
+
+    python benchmarks/random_model.py FOLDER qwen-1.5b --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+
+The tokenizer is padded to the model's vocabulary. vLLM never samples an id beyond the tokenizer's while the trainer
+counts them all, and with random weights the two would disagree by the ratio of the sizes.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+QWEN = {"model_type": "qwen2", "vocab_size": 151936, "num_key_value_heads": 2, "max_position_embeddings": 32768}
+ARCHITECTURES = {
+    "qwen-0.5b": QWEN | {
+        "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14,
+    },
+    "qwen-1.5b": QWEN | {
+        "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12,
+    },
+    "granite-1b-a400m": {
+        "model_type": "granitemoe", "vocab_size": 49155, "max_position_embeddings": 131072, "hidden_size": 1024,
+        "intermediate_size": 512, "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "num_local_experts": 32, "num_experts_per_tok": 8, "attention_multiplier": 1 / 64,
+        "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0, "router_aux_loss_coef": 0.0,
+    },
+}  # fmt: skip
+LOGIT_DEVIATION = 3.0
+EXPERT_GAIN = 3  # With much more, rounding alone changes the routing, and then the output.
+
+
+def write_random_model(folder: Path, architecture: str, tokenizer_name: str) -> None:
+    fields = ARCHITECTURES[architecture]
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    tokenizer.save_pretrained(folder)
+    description = json.loads((folder / "tokenizer.json").read_text())
+    description["model"]["vocab"] |= {f"unused{id_}": id_ for id_ in range(len(tokenizer), fields["vocab_size"])}
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**fields, tie_word_embeddings=True, eos_token_id=tokenizer.eos_token_id)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if config.model_type == "granitemoe":
+        _make_experts_matter(model)
+    model.save_pretrained(folder)
+
+
+@torch.no_grad()
+def _make_experts_matter(model: torch.nn.Module) -> None:
+    """As initialised, it finds all tokens about as likely, so an engine with the wrong experts would agree with it."""
+    config, scales = model.config, model.model.norm.weight
+    deviation = config.initializer_range * config.hidden_size**0.5 / config.logits_scaling
+    scales.mul_(torch.randn_like(scales).sign() * LOGIT_DEVIATION / deviation)  # With one sign it repeats its input.
+    for layer in model.model.layers:
+        layer.block_sparse_moe.output_linear.weight.mul_(EXPERT_GAIN)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("architecture", choices=ARCHITECTURES)
+    parser.add_argument("--tokenizer", required=True, help="a byte-level BPE tokenizer with a chat template")
+    arguments = parser.parse_args()
+    write_random_model(arguments.folder, arguments.architecture, arguments.tokenizer)
