@@ -28,7 +28,7 @@ def moe_shape(draft: Draft, model: str, ranks: int, expert_parallel: bool) -> Mo
         require_choice(draft.config, f"{ROLLOUT}.quantization", ("fp8",))
         if str(given.get("dtype", "fp8")).lower() in ("fp8", "fp8_w8a8"):
             given = VERL_FP8 | given
-    config = _model_config(model)
+    config = model_config(model)
     if draft.is_given(key := f"{ROLLOUT}.dtype") and draft[key] != "auto":
         require_choice(draft.config, key, tuple(ROLLOUT_DTYPES))
         config = _with_dtype(config, ROLLOUT_DTYPES[draft[key]])
@@ -40,7 +40,7 @@ def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     return {**config, **inner, "dtype": dtype}
 
 
-def _model_config(model: str) -> Mapping[str, Any]:
+def model_config(model: str) -> Mapping[str, Any]:
     path, fix = expanded(model, "model"), "model= a hub name in reach, a folder with config.json, or that file"
     if not path.exists():
         if model.endswith(".json"):

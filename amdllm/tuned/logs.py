@@ -1,18 +1,12 @@
 """What a log of vLLM or SGLang says about tuned MoE files."""
 
-import gzip
-import io
-import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
 
-from amdllm.problems import reading_fault, refusal
+from amdllm.tuned.text import open_log, plain
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _NEW_RECORD = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR)\b|^\[\d{4}-|^\s*$")
 _HIT = re.compile(
     r"Using configuration from (.+?\.json) for MoE layer|(?:Using|and use) MoE kernel config from (.+?\.json)"
@@ -47,34 +41,16 @@ def read_logs(paths: Iterable[Path], skip_bytes: int = 0) -> Findings:
     """`skip_bytes` leaves out what an earlier start wrote to the same log."""
     findings = Findings()
     for path in paths:
-        try:
-            with _open(path, skip_bytes) as lines:
-                for record in _records(lines, findings):
-                    _note(record, findings)
-        except (OSError, EOFError, zlib.error) as cause:
-            message = f"{path} cannot be read: {reading_fault(cause)}."
-            raise refusal(message, fix="give the log of vLLM or SGLang, plain or gzipped") from None
+        with open_log(path, "give the log of vLLM or SGLang, plain or gzipped", skip_bytes) as lines:
+            for record in _records(map(plain, lines), findings):
+                _note(record, findings)
     return findings
-
-
-def _open(path: Path, skip_bytes: int) -> IO[str]:
-    """By peeking, so that a pipe works too."""
-    data: Any = path.open("rb")
-    if skip_bytes:
-        data.seek(skip_bytes)
-    if data.peek(2).startswith(b"\x1f\x8b"):
-        data = gzip.open(data)  # noqa: SIM115
-    encoding = json.detect_encoding(data.peek(4)[:4])
-    return io.TextIOWrapper(
-        data, encoding=encoding if encoding in ("utf-16", "utf-8-sig") else "utf-8", errors="replace"
-    )
 
 
 def _records(lines: Iterable[str], findings: Findings) -> Iterator[str]:
     """The messages that may matter, each joined again if it was wrapped when someone pasted it."""
     held: list[str] = []
     for line in lines:
-        line = _COLOUR.sub("", line).replace("\N{NO-BREAK SPACE}", " ")
         findings.shows_info = findings.shows_info or bool(re.search(r"\bINFO (\d\d-\d\d |\[)", line))
         begins = "Using " in line or "Fallback to triton" in line or "vLLM API" in line or "LLM engine" in line
         if held and not begins and len(held) < _LONGEST_WRAP and not _NEW_RECORD.search(line):
