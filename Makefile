@@ -5,8 +5,11 @@ INSTALLED := .venv/installed
 # Put in front of everything that starts Ray, for example to confine it to a network namespace.
 SANDBOX ?=
 WITH_VLLM := PYTHONPATH=$(CURDIR)/.venv-vllm CUDA_VISIBLE_DEVICES= $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/contract
+ENGINE ?= docker
+include docker/pins.env
 
 .PHONY: install install-vllm install-sky demo lint test test-runs test-parts test-vllm test-sky test-gpu test-long chaos docs lock
+.PHONY: image-rocm image-layer image-cpu test-images
 
 install: $(INSTALLED)
 
@@ -62,14 +65,26 @@ test-sky: install-sky
 test-gpu:
 	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/diagnosis tests/kernels tests/training tests/tuning tests/end_to_end
 
-test-long: install
+test-long: install test-images
 	$(PYTHON) -m venv --clear .venv-git
 	.venv-git/bin/pip install --quiet torch==2.13.0 'amdllm[train] @ git+file://localhost$(CURDIR)'
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.txt' --include '*.safetensors'
 	AMDLLM_INSTALLED_PYTHON=$(CURDIR)/.venv-git/bin/python $(SANDBOX) $(BIN)/python -m pytest -m long
 
+# These tests install packages, so only what they start of Ray goes into the sandbox.
+test-images: install
+	AMDLLM_IMAGE_SANDBOX='$(SANDBOX)' $(BIN)/python -m pytest -m long tests/docker
+
 chaos: install
 	$(SANDBOX) $(BIN)/python -m pytest -m chaos
+
+image-rocm image-layer image-cpu: image-%:
+	$(ENGINE) build --file docker/Dockerfile.$* --tag $(or $(TAG),amdllm:$*) $(call build_args,docker/Dockerfile.$*) $(BUILD_FLAGS) .
+
+# Each ARG that a Dockerfile leaves without a value takes that of the variable with its name.
+build_args = $(foreach name,$(shell sed -n 's/^ARG \([A-Z_]*\)$$/\1/p' $(1)),--build-arg '$(name)=$($(name))')
+image-layer: BASE ?= $(error Name the image to build on: make image-layer BASE=IMAGE)
+image-layer: BASE_USER ?= $(shell $(ENGINE) image inspect --format '{{.Config.User}}' '$(BASE)' 2>/dev/null)
 
 docs: install
 	$(BIN)/python docs/workarounds_table.py

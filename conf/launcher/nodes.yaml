@@ -1,4 +1,28 @@
-# The image that verl 0.9.0 publishes for ROCm. AMD's LLM Extension 26.09 has none to pull.
-image: amdagi/verl-dev:rocm7.14_torch2.12_release_0724
-# What amdllm imports and an image made for verl may lack.
-packages: [charset-normalizer, filelock, math-verify, openpyxl, psutil, rich]
+# vLLM's own image for ROCm, with Python 3.12. AMD's LLM Extension 26.09 has no verl image to pull (docs/images.md).
+image: vllm/vllm-openai-rocm:v0.27.0
+# What pyproject.toml requires for training, less torch.
+packages:
+  - charset-normalizer
+  - filelock
+  - huggingface-hub>=1.0,<2
+  - hydra-core>=1.3.2,<1.4
+  - jinja2>=3.1
+  - numpy
+  - omegaconf>=2.3,<2.4
+  - openpyxl
+  - packaging
+  - psutil
+  - pyarrow>=19
+  - pyyaml
+  - ray[default,serve,train]==2.58.0
+  - rich>=13
+  - verl==0.9.0
+  - math-verify>=0.9
+  - tokenizers>=0.20
+  - TransferQueue>=0.1.11,<0.2
+  - tensordict==0.10.0
+  - cachetools
+  - fastapi
+  - orjson
+  - pillow
+  - uvicorn

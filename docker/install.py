@@ -1,0 +1,134 @@
+"""Install amdllm and what it lacks into this Python, and change no package that is there: python3 docker/install.py
+
+pip alone cannot. AMD's images hold packages that break each other's declared ranges, such as verl and a newer
+transformers, and pip would mend that by replacing them.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
+from importlib import metadata
+from pathlib import Path
+
+try:  # The image need not have `packaging`, but pip always does.
+    from pip._vendor.packaging.requirements import Requirement
+    from pip._vendor.packaging.specifiers import SpecifierSet
+    from pip._vendor.packaging.utils import canonicalize_name
+    from pip._vendor.packaging.version import InvalidVersion, Version
+except ImportError:
+    sys.exit(f"error: {sys.executable} has no pip.\n  fix: {sys.executable} -m ensurepip")
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+NEWEST_PYTHON_FOR_TRAINING = (3, 12)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    wanted = [Requirement(text) for text in project["dependencies"]]
+    before = installed()
+
+    if obstacle := obstacle_to_training(before):
+        print(f"note: verl is not added, as {obstacle}.", flush=True)
+    else:
+        wanted += map(Requirement, project["optional-dependencies"]["train"])
+        if "verl" not in before:
+            pip_install("--no-deps", *(str(requirement) for requirement in wanted if requirement.name == "verl"))
+        wanted += map(Requirement, metadata.requires("verl") or [])
+
+    wanted = [requirement for requirement in wanted if applies(requirement)]
+    add_missing(wanted)
+    pip_install("--no-deps", "--force-reinstall", str(CHECKOUT))
+    report(wanted, before, installed())
+
+
+def installed() -> dict[str, str]:
+    """Of two copies, the one that Python imports. amdllm is the one package that may be replaced."""
+    found = reversed([package for package in metadata.distributions() if package.metadata.get("Name")])
+    versions = {canonicalize_name(package.name): package.version for package in found}
+    return {name: version for name, version in versions.items() if name != "amdllm"}
+
+
+def obstacle_to_training(versions: dict[str, str]) -> str | None:
+    if sys.version_info[:2] > NEWEST_PYTHON_FOR_TRAINING:
+        return "training needs Python {}.{} or older".format(*NEWEST_PYTHON_FOR_TRAINING)
+    return None if "torch" in versions else "torch is not installed, and PyPI's is a CUDA build"
+
+
+def applies(requirement: Requirement) -> bool:
+    return requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+
+
+def add_missing(wanted: list[Requirement]) -> None:
+    """pip is shown each installed package as one that is pinned and needs nothing, so it can only add."""
+    present = installed()
+    missing = sorted({str(requirement) for requirement in not_installed(wanted, present)})
+    if not missing:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        # pip refuses to see a version that it cannot parse. `report` still watches such a package.
+        held = {name: version for name, version in present.items() if parsed(version)}
+        for name, version in held.items():
+            record = Path(scratch, f"{name.replace('-', '_')}-{version}.dist-info", "METADATA")
+            record.parent.mkdir()
+            record.write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{extras_of(name, present)}")
+        pins = Path(scratch, "installed.txt")
+        pins.write_text("".join(f"{name}=={version}\n" for name, version in held.items()))
+        path = os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))
+        pip_install("--constraint", str(pins), *missing, PYTHONPATH=path)
+
+
+def not_installed(wanted: list[Requirement], present: dict[str, str]) -> Iterator[Requirement]:
+    """An installed package is asked for at any version, for what its extras lack."""
+    for requirement in wanted:
+        if canonicalize_name(requirement.name) not in present:
+            yield requirement
+        elif requirement.extras:
+            at_any_version = copy(requirement)
+            at_any_version.specifier = SpecifierSet()
+            yield at_any_version
+
+
+def extras_of(name: str, present: dict[str, str]) -> str:
+    """The lines of a package's metadata that name its extras, and those of their requirements that are missing."""
+    package, optional = metadata.metadata(name), []
+    for text in package.get_all("Requires-Dist", []):
+        with suppress(ValueError):  # Older tools wrote ranges that pip no longer reads.
+            optional += [Requirement(text)] if "extra" in text.partition(";")[2] else []
+    lines = [f"Provides-Extra: {extra}\n" for extra in package.get_all("Provides-Extra", [])]
+    return "".join(lines + [f"Requires-Dist: {requirement}\n" for requirement in not_installed(optional, present)])
+
+
+def parsed(version: str) -> Version | None:
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return None
+
+
+def pip_install(*words: str, **env: str) -> None:
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *words]
+    if subprocess.run(command, env=os.environ | env).returncode:
+        sys.exit("error: pip failed, for the reason above. Every package that was installed is as it was.")
+
+
+def report(wanted: list[Requirement], before: dict[str, str], after: dict[str, str]) -> None:
+    if changed := [f"{name} {old} to {after.get(name)}" for name, old in before.items() if after.get(name) != old]:
+        sys.exit(f"error: pip changed {', '.join(changed)}.")
+    outside = {}
+    for requirement in wanted:
+        version = parsed(before.get(name := canonicalize_name(requirement.name), ""))
+        if version and not requirement.specifier.contains(version, prereleases=True):
+            outside.setdefault(name, f"note: {name} stays at {version}, outside the declared {requirement.specifier}.")
+    added = [f"{name} {version}" for name, version in sorted(after.items()) if name not in before]
+    print(*outside.values(), f"added: {', '.join(['amdllm', *added])}", f"unchanged: {len(before)} packages", sep="\n")
+
+
+if __name__ == "__main__":
+    main()
