@@ -1,4 +1,4 @@
-"""Prove from a log of vLLM or SGLang that a tuned MoE file was loaded.
+"""Prove from a log of vLLM or SGLang that a tuned file was loaded.
 
 usage: python -m amdllm.verify LOG... --folder DIR [--json]
 
@@ -6,7 +6,8 @@ usage: python -m amdllm.verify LOG... --folder DIR [--json]
   python -m amdllm.verify runs/train1/logs/train.log --folder runs/tune1/configs
 
 DIR is a tuning run or a folder of tuned files. The exit status is 0 only if a
-file from it was loaded. Otherwise it is 1, and the cause is printed.
+file from it was loaded. Otherwise it is 1, and the cause is printed. For a table
+of GEMMs it also counts the shapes that hit, and is 1 if none of them did.
 """
 
 import sys

@@ -8,6 +8,7 @@ from pathlib import Path
 from amdllm.cluster.survey import on_nodes
 from amdllm.planning.delivery import Delivery
 from amdllm.planning.site import Site
+from amdllm.tuned.gemm.table import files_of
 from amdllm.tuned.tables import table_text
 
 CLEAN_UP_TIMEOUT_S = 10
@@ -18,8 +19,11 @@ def delivered(delivery: Delivery, site: Site) -> Iterator[None]:
     import ray
 
     ray_ids = [node.ray_id or ray.get_runtime_context().get_node_id() for node in site.nodes]
-    texts = {name: table_text(table) for name, table in delivery.source.tables.items()}
-    on_nodes(ray_ids, _write, delivery.target, texts)
+    texts = {delivery.target / name: table_text(table) for name, table in delivery.source.tables.items()}
+    if gemms := delivery.source.gemms:
+        files = files_of(gemms.library, gemms.text, max(node.installed_gpus for node in site.nodes))
+        texts |= {delivery.gemms_target / name: text for name, text in files.items()}
+    on_nodes(ray_ids, _write, texts)
     try:
         yield
     finally:
@@ -27,7 +31,7 @@ def delivered(delivery: Delivery, site: Site) -> Iterator[None]:
             on_nodes(ray_ids, shutil.rmtree, delivery.target, True, timeout_s=CLEAN_UP_TIMEOUT_S)
 
 
-def _write(folder: Path, texts: dict[str, str]) -> None:
-    folder.mkdir(exist_ok=True)  # Several of Ray's nodes can share one machine.
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
+def _write(texts: dict[Path, str]) -> None:
+    for path, text in texts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)  # Several of Ray's nodes can share one machine.
+        path.write_text(text, encoding="utf-8")

@@ -15,6 +15,7 @@ from amdllm.hardware.devices import find_gpus
 from amdllm.hardware.variables import shared_variables
 
 PACKAGES = ("torch", "triton", "transformers", "ray", "verl", "vllm", "sglang", "flash_attn", "amdsmi", "tensorizer")
+OTHER_NAMES = {"aiter": "amd-aiter"}  # On PyPI, aiter is an unrelated package.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def probe() -> Node:
         platform=gpus[0].platform if gpus else "cpu",
         installed_gpus=len(gpus),
         cores=count_cores(),
-        versions=versions | {name: _version(name) for name in PACKAGES if package_folder(name)},
+        versions=versions | {name: _version(name) for name in (*PACKAGES, *OTHER_NAMES) if package_folder(name)},
         env=shared_variables(os.environ) | {name: os.environ[name] for name in masks.MASKS if name in os.environ},
         gpu_bytes=min((gpu.memory_bytes for gpu in gpus if gpu.memory_bytes), default=None),
     )
@@ -67,6 +68,6 @@ def count_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def _version(package: str) -> str:
     try:
-        return metadata.version(package)
+        return metadata.version(OTHER_NAMES.get(package, package))
     except metadata.PackageNotFoundError:  # A source folder on the path.
         return "unknown"

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from amdllm.hardware.devices import family
 from amdllm.planning.draft import POLICY_PATH, ROLLOUT, Draft
-from amdllm.planning.environment import ENV_KEY, Environment
+from amdllm.planning.environment import Environment
 from amdllm.planning.experts import moe_shape, rollout_layout
+from amdllm.planning.gemm_use import check_table, plan_shape_log, table_variables
 from amdllm.planning.site import Site
 from amdllm.problems import Refusal, error, warning
 from amdllm.tuned.folder import FOLDER_VARIABLE, TunedFolder
@@ -15,6 +16,7 @@ from amdllm.tuned.names import differences, vllm_name
 from amdllm.tuned.shapes import MoeShape
 
 KEY = "tuning_run"
+PASSED_OVER = "vLLM would not load the tuned file, or not say so"
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,34 @@ class Delivery:
         source = TunedFolder.read(named, KEY)
         return cls(source, Path("/tmp", source.copy_prefix + secrets.token_hex(4)))
 
+    @property
+    def gemms_target(self) -> Path:
+        return self.target / (self.source.gemms.copy_name if self.source.gemms else "")
+
 
 def plan_delivery(draft: Draft, site: Site, env: Environment) -> Delivery | None:
-    if not draft[KEY]:
+    """For `train` and `serve` alike. It also sees to `log_shapes`, which shares its variables."""
+    delivery = Delivery.of(draft[KEY]) if draft[KEY] else None
+    plan_shape_log(draft, site, env, delivery.source.gemms if delivery else None)
+    if not delivery:
         return None
-    delivery = Delivery.of(draft[KEY])
     if (rollout := draft[f"{ROLLOUT}.name"]) != "vllm":
-        fix = f"leave out {KEY}" + ("; SGLANG_MOE_CONFIG_DIR can name its sglang/" if rollout == "sglang" else "")
+        has_own = rollout == "sglang" and delivery.source.tables
+        fix = f"leave out {KEY}" + ("; SGLANG_MOE_CONFIG_DIR can name its sglang/" if has_own else "")
         draft.problems.append(error(f"Only vLLM is given tuned files, and {rollout} generates here.", KEY, fix=fix))
         return None
+    if env.values().get("VLLM_BATCH_INVARIANT", "0") != "0":
+        fix = f"leave out {KEY}, or set {ROLLOUT}.full_determinism=false and unset VLLM_BATCH_INVARIANT"
+        draft.problems.append(error("In batch-invariant mode vLLM skips every tuned file.", KEY, fix=fix))
+    if table := delivery.source.gemms:
+        env.require(table_variables(table, site, delivery.gemms_target, env.values()), KEY, draft, PASSED_OVER)
+        check_table(draft, site, table, draft[f"{ROLLOUT}.tensor_model_parallel_size"], KEY)
+    if delivery.source.tables:
+        _plan_experts(draft, site, env, delivery)
+    return delivery
+
+
+def _plan_experts(draft: Draft, site: Site, env: Environment, delivery: Delivery) -> None:
     _clear_the_way(draft, site, env, delivery.target)
     try:
         shape = moe_shape(draft, draft[POLICY_PATH], *rollout_layout(draft))
@@ -44,7 +65,6 @@ def plan_delivery(draft: Draft, site: Site, env: Environment) -> Delivery | None
         draft.problems.append(warning(message, KEY, fix="see after the first step whether one was loaded"))
     else:
         check_fit(draft, site, delivery.source, shape)
-    return delivery
 
 
 def check_fit(draft: Draft, site: Site, folder: TunedFolder, shape: MoeShape) -> None:
@@ -70,14 +90,7 @@ def _clear_the_way(draft: Draft, site: Site, env: Environment, folder: Path) -> 
         needed["VLLM_LOGGING_LEVEL"] = "INFO"
     if family(site.platform) == "rocm":
         needed["VLLM_ROCM_USE_AITER_MOE"] = "0"
-    env.force(needed, KEY)
-    for name, value in needed.items():
-        if env.values()[name] != value:
-            message = f"With {name}={env.values()[name]}, vLLM would not load the tuned file, or not say so."
-            draft.problems.append(error(message, f"{ENV_KEY}.{name}", KEY, fix="leave out one of the two"))
-    if env.values().get("VLLM_BATCH_INVARIANT", "0") != "0":
-        fix = f"leave out {KEY}, or set {ROLLOUT}.full_determinism=false and unset VLLM_BATCH_INVARIANT"
-        draft.problems.append(error("In batch-invariant mode vLLM skips every tuned file.", KEY, fix=fix))
+    env.require(needed, KEY, draft, PASSED_OVER)
     backend = f"{ROLLOUT}.engine_kwargs.vllm.moe_backend"
     draft.derive(backend, "triton", "vLLM's other MoE back ends read no tuned file.")
     if draft[backend] not in ("triton", "auto"):

@@ -71,6 +71,14 @@ class Environment:
             if name not in self.variables or self.variables[name].owner != "config":
                 self.variables[name] = Variable(value, owner)
 
+    def require(self, values: Mapping[str, str], owner: str, draft: Draft, otherwise: str) -> None:
+        """Force them, and refuse a config that says otherwise."""
+        self.force(values, owner)
+        for name, value in values.items():
+            if (given := self.variables[name].value) != value:
+                message = f"With {name}={given}, {otherwise}."
+                draft.problems.append(error(message, f"{ENV_KEY}.{name}", owner, fix="leave out one of the two"))
+
     def apply(self, workaround: Workaround) -> None:
         owner = f"workarounds.{workaround.name}"
         given = next((self.variables[name].value for name in workaround.synonyms if name in self.variables), None)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from amdllm.config.schema import require_choice
-from amdllm.planning.draft import ROLLOUT, Draft
+from amdllm.planning.draft import POLICY_PATH, ROLLOUT, Draft
 from amdllm.planning.models import ModelNotFoundError, fetch_config
 from amdllm.planning.paths import expanded
 from amdllm.problems import reading_fault, refusal
@@ -28,11 +28,16 @@ def moe_shape(draft: Draft, model: str, ranks: int, expert_parallel: bool) -> Mo
         require_choice(draft.config, f"{ROLLOUT}.quantization", ("fp8",))
         if str(given.get("dtype", "fp8")).lower() in ("fp8", "fp8_w8a8"):
             given = VERL_FP8 | given
-    config = model_config(model)
+    return shard(whole_layer(rollout_config(draft, model), given, model), ranks, expert_parallel)
+
+
+def rollout_config(draft: Draft, model: str | None = None) -> Mapping[str, Any]:
+    """The model's config.json, with the rollout's dtype."""
+    config = model_config(model or draft[POLICY_PATH])
     if draft.is_given(key := f"{ROLLOUT}.dtype") and draft[key] != "auto":
         require_choice(draft.config, key, tuple(ROLLOUT_DTYPES))
         config = _with_dtype(config, ROLLOUT_DTYPES[draft[key]])
-    return shard(whole_layer(config, given, model), ranks, expert_parallel)
+    return config
 
 
 def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.problems import first_line, refusal
+from amdllm.tuned.gemm.table import GemmTable
 from amdllm.tuned.names import is_tuned_name
 from amdllm.tuned.tables import Table, read_table, table_text
 
@@ -20,22 +21,24 @@ COPY_PREFIX = "amdllm-tuned-"
 
 @dataclass(frozen=True)
 class TunedFolder:
-    path: Path  # Where the files themselves are.
+    path: Path
+    configs: Path  # Where the MoE files themselves are.
     tables: dict[str, Table]
     evidence: dict[str, dict[str, Any]]  # By file name.
+    gemms: GemmTable | None
 
     @classmethod
     def read(cls, named: str | Path, key: str) -> "TunedFolder":
-        """`named` is a tuning run, or any folder of vLLM's files."""
+        """`named` is a tuning run, or any folder of vLLM's MoE files or with a table of GEMMs."""
         path = Path(named).expanduser().resolve()
         if not path.is_dir():
             raise refusal(f"{path} is not a folder.", key, fix=f"{key}=THE_RUN_FOLDER_OF_AMDLLM_TUNE")
-        path = path / CONFIGS if (path / CONFIGS).is_dir() else path
-        tables = {file.name: read_table(file) for file in sorted(path.iterdir()) if is_tuned_name(file.name)}
-        if not tables:
-            fix = "let `amdllm tune` finish: the same run.dir resumes it"
-            raise refusal(f"{path} holds no file named like E=128,N=768,device_name=....json.", key, fix=fix)
-        return cls(path, tables, read_evidence(path.parent / EVIDENCE))
+        configs, gemms = path / CONFIGS if (path / CONFIGS).is_dir() else path, GemmTable.find(path)
+        tables = {file.name: read_table(file) for file in sorted(configs.iterdir()) if is_tuned_name(file.name)}
+        if not tables and not gemms:
+            message = f"{configs} holds no file named like E=128,N=768,device_name=....json, and no table of GEMMs."
+            raise refusal(message, key, fix="let `amdllm tune` finish: the same run.dir resumes it")
+        return cls(path, configs, tables, read_evidence(configs.parent / EVIDENCE) if tables else {}, gemms)
 
     @cached_property
     def copy_prefix(self) -> str:

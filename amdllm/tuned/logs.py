@@ -1,10 +1,11 @@
-"""What a log of vLLM or SGLang says about tuned MoE files."""
+"""What a log of vLLM or SGLang says about tuned files."""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from amdllm.tuned.gemm.proof import GemmFindings
 from amdllm.tuned.text import open_log, plain
 
 _NEW_RECORD = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR)\b|^\[\d{4}-|^\s*$")
@@ -35,6 +36,7 @@ class Findings:
     backends: dict[str, None] = field(default_factory=dict)
     vllm_version: str | None = None
     shows_info: bool = False
+    gemms: GemmFindings = field(default_factory=GemmFindings)
 
 
 def read_logs(paths: Iterable[Path], skip_bytes: int = 0) -> Findings:
@@ -51,6 +53,7 @@ def _records(lines: Iterable[str], findings: Findings) -> Iterator[str]:
     """The messages that may matter, each joined again if it was wrapped when someone pasted it."""
     held: list[str] = []
     for line in lines:
+        findings.gemms.note(line)
         findings.shows_info = findings.shows_info or bool(re.search(r"\bINFO (\d\d-\d\d |\[)", line))
         begins = "Using " in line or "Fallback to triton" in line or "vLLM API" in line or "LLM engine" in line
         if held and not begins and len(held) < _LONGEST_WRAP and not _NEW_RECORD.search(line):

@@ -9,6 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from amdllm.problems import Refusal
 from amdllm.tuned.folder import CONFIGS, FOLDER_VARIABLE, TunedFolder
+from amdllm.tuned.gemm.proof import prove_table
+from amdllm.tuned.gemm.table import GemmTable
 from amdllm.tuned.logs import Findings, Miss
 from amdllm.tuned.names import differences, is_tuned_name
 
@@ -20,15 +22,26 @@ class Proof:
     loaded: list[str]  # Paths, as the log has them.
     causes: list[str]  # Of each file that was wanted and not taken from the folder.
     warnings: list[str]
+    gemm_shapes: dict[str, int] | None = None  # Those that hit a tuned row and those that missed, if the log tells.
 
     def __str__(self) -> str:
         lines = [f"loaded: {path}" for path in self.loaded] + [f"not loaded: {cause}" for cause in self.causes]
+        if self.gemm_shapes:
+            lines.append("GEMM shapes: {hit:,} hit a tuned row, {missed:,} did not".format(**self.gemm_shapes))
         return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
 
 
 def prove(findings: Findings, folder: Path) -> Proof:
     """`folder` need not exist here: the log may come from a container."""
     place = _Place(folder)
+    gemms = prove_table(findings.gemms, place.folder, place.gemms)
+    is_of_gemms = place.gemms or gemms.loaded or gemms.causes
+    has_experts = place.names("SGLang") or any(map(place.holds, findings.hits))
+    moe = _prove_experts(findings, place) if has_experts or not is_of_gemms else Proof([], [], [])
+    return Proof(moe.loaded + gemms.loaded, moe.causes + gemms.causes, moe.warnings + gemms.warnings, gemms.lookups)
+
+
+def _prove_experts(findings: Findings, place: "_Place") -> Proof:
     faults = {path: _fault(place.local(path)) for path in findings.hits if place.holds(path)}
     loaded = [str(path) for path, fault in faults.items() if not fault]
     causes = [f"{path} was found, but no engine can load it: {fault}." for path, fault in faults.items() if fault]
@@ -49,6 +62,7 @@ class _Place:
         self.tuned: TunedFolder | None = None
         with suppress(Refusal):
             self.tuned = TunedFolder.read(folder, "--folder")
+        self.gemms = self.tuned.gemms if self.tuned else GemmTable.find(folder)
         self._spellings = {Path(os.path.normpath(path)) for path in (folder, folder.absolute(), folder.resolve())}
 
     def holds(self, path: PurePosixPath) -> bool:
@@ -65,14 +79,14 @@ class _Place:
     def local(self, path: PurePosixPath) -> Path:
         """Of a path that it holds."""
         is_copy = self.tuned and path.parent.name.startswith(self.tuned.copy_prefix)
-        return self.tuned.path / path.name if self.tuned and is_copy else Path(path)
+        return self.tuned.configs / path.name if self.tuned and is_copy else Path(path)
 
     def names(self, engine: str) -> list[str]:
         def paths() -> Iterator[Path]:
             if engine == "SGLang":
                 for pattern in (f"sglang/{CONFIGS}/triton_*/*", f"{CONFIGS}/triton_*/*", "triton_*/*"):
                     yield from self.folder.glob(pattern)
-            yield from (self.tuned.path if self.tuned else self.folder).glob("*")
+            yield from (self.tuned.configs if self.tuned else self.folder).glob("*")
 
         return [path.name for path in paths() if is_tuned_name(path.name)]
 
@@ -99,7 +113,7 @@ def _explain_miss(miss: Miss, place: _Place) -> str:
     wanted = miss.paths[0].name
     folders = [place.local(path).parent.resolve() for path in miss.paths if place.holds(path)]
     # vLLM looks in no subfolder, so a tuning run is not the same to it as that run's configs/.
-    looked_there = place.tuned.path in folders if place.tuned and miss.engine == "vLLM" else bool(folders)
+    looked_there = place.tuned.configs in folders if place.tuned and miss.engine == "vLLM" else bool(folders)
     reasons = [] if looked_there else [_not_pointed(place, miss.engine)]
     if mismatch := _mismatch(wanted, place, miss.engine):
         reasons.append(mismatch)
@@ -111,7 +125,7 @@ def _explain_miss(miss: Miss, place: _Place) -> str:
 def _not_pointed(place: _Place, engine: str) -> str:
     if engine == "SGLang":
         return f"{SGLANG_VARIABLE} must name this folder in the worker, or the sglang/ of a tuning run."
-    return f"{FOLDER_VARIABLE} must be {place.tuned.path if place.tuned else place.folder} in the worker."
+    return f"{FOLDER_VARIABLE} must be {place.tuned.configs if place.tuned else place.folder} in the worker."
 
 
 def _mismatch(wanted: str, place: _Place, engine: str) -> str | None:
