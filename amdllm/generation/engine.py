@@ -1,6 +1,6 @@
 """Sample a batch of completions from a transformers model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,12 +32,24 @@ def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     return frozenset(token for token in ids if token is not None)
 
 
-@torch.inference_mode()
 def generate(
     model: Any, requests: Sequence[Request], should_abort: Callable[[], bool] = lambda: False
 ) -> list[Completion]:
-    """Each distinct prompt is read once, and a finished row leaves the batch at once."""
     completions = [Completion() for _ in requests]
+    remaining = steps(model, requests, completions)
+    while not should_abort() and next(remaining, False):
+        pass
+    for request, completion in zip(requests, completions, strict=True):
+        completion.aborted = not has_ended(request, completion)
+    return completions
+
+
+@torch.inference_mode()
+def steps(model: Any, requests: Sequence[Request], completions: Sequence[Completion]) -> Iterator[bool]:
+    """Add a token to each completion, and yield whether any goes on.
+
+    Each distinct prompt is read once. A row leaves the batch as soon as it has ended or is marked as aborted.
+    """
     active = [
         (request, completion, torch.Generator().manual_seed(request.seed))
         for request, completion in zip(requests, completions, strict=True)
@@ -47,7 +59,7 @@ def generate(
     rows = [prompts.index(request.prompt_ids) for request in requests]  # Of the batch, for each active request.
     cache = None
 
-    while active and not should_abort():
+    while active:
         positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = model(
             tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
@@ -57,21 +69,19 @@ def generate(
             completion.token_ids.append(token)
             completion.log_probs.append(log_prob)
 
-        going_on = [index for index, (request, completion, _) in enumerate(active) if not _ended(request, completion)]
+        going_on = [index for index, (request, c, _) in enumerate(active) if not (c.aborted or has_ended(request, c))]
         kept, cache = [rows[index] for index in going_on], output.past_key_values
         if kept != list(range(len(mask))):
             cache.reorder_cache(torch.tensor(kept, dtype=torch.long))
         active, rows = [active[index] for index in going_on], list(range(len(going_on)))
         tokens = torch.tensor([completion.token_ids[-1:] for _, completion, _ in active])
         mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
-
-    for _, completion, _ in active:
-        completion.aborted = True
-    return completions
+        yield bool(active)
 
 
-def _ended(request: Request, completion: Completion) -> bool:
-    return completion.token_ids[-1] in request.stop_ids or len(completion.token_ids) >= request.max_tokens
+def has_ended(request: Request, completion: Completion) -> bool:
+    tokens = completion.token_ids
+    return bool(tokens) and (tokens[-1] in request.stop_ids or len(tokens) >= request.max_tokens)
 
 
 def _pad_left(prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, Tensor]:

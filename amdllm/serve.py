@@ -1,0 +1,51 @@
+"""Serve a model through an OpenAI-compatible endpoint that scales with its load.
+
+usage: python -m amdllm.serve model=RUN_OR_MODEL [key=value ...]
+
+  python -m amdllm.serve model=runs/my-run
+  python -m amdllm.serve model=Qwen/Qwen3-30B-A3B serve.tp=2 tuning_run=tuned
+
+  serve.host=127.0.0.1 serve.port=8000   any other host needs a key in AMDLLM_API_KEY
+  serve.name=NAME                        what clients ask for; the value of model by default
+  serve.tp=N                             the GPUs that share one copy of the model
+  serve.min_replicas=1                   0 frees the GPUs when idle
+  serve.max_replicas=N                   as many as fit by default
+  serve.engine.max_model_len=8192        any option of `vllm serve`
+  cluster.address=HOST:PORT              a running Ray cluster
+
+vLLM generates on GPUs, and transformers without one. docs/serving.md has every key.
+"""
+
+import sys
+from collections.abc import Sequence
+
+from amdllm.cluster.survey import probe_nodes, survey
+from amdllm.command import DONE, Output, run_command
+from amdllm.config.compose import compose_job
+from amdllm.planning.serving import plan_serving
+from amdllm.runs.capture import output_to
+from amdllm.runs.serving import ServingRun, print_serving_plan
+from amdllm.serving.listening import bind
+
+
+def run_serving(words: Sequence[str], output: Output) -> int:
+    job, console = compose_job(words, needs_verl=False), output.console()
+    with survey(job.config) as gpu_nodes:
+        plan = plan_serving(job, gpu_nodes or probe_nodes(needed=None))
+        plan.refuse_if_broken()
+        from amdllm.serving.driver import serve_until_stopped  # --help and a refusal need no web server.
+
+        with bind(plan.config.serve.host, plan.config.serve.port) as listener, ServingRun.open(plan) as run:
+            print_serving_plan(console, plan)
+            with output_to(run.log):
+                serve_until_stopped(run, listener, console)
+    output.document({"status": "stopped", "run_dir": str(run.path)})
+    return DONE
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    return run_command(run_serving, __doc__, words)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,87 @@
+"""The bodies of the two routes, as far as this engine can honour them."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator
+
+from amdllm.serving.errors import ApiError
+
+MAX_CHOICES = 128
+# Each with the values that ask for nothing. Any other is refused, as the answer would pass for what it is not.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "frequency_penalty": (0,), "presence_penalty": (0,), "repetition_penalty": (1,), "min_p": (0,), "min_tokens": (0,),
+    "logit_bias": ({},), "top_logprobs": (0,), "echo": (False,), "suffix": ("",), "best_of": (1,),
+    "tools": ([],), "functions": ([],), "response_format": ({"type": "text"},), "structured_outputs": (),
+}  # fmt: skip
+Text = Annotated[str, Field(min_length=1)]
+Ids = Annotated[list[StrictInt], Field(min_length=1)]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Sampling(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: list[Text] = []
+    ignore_eos: bool = False
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop or []
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            asked = cls.model_validate_json(body)
+        except ValidationError as cause:
+            fault = cause.errors()[0]
+            name = str(fault["loc"][0]) if fault["loc"] else None
+            raise ApiError(400, f"{'.'.join(map(str, fault['loc'])) or 'body'}: {fault['msg']}.", param=name) from None
+        for name, value in (asked.model_extra or {}).items():
+            is_idle = value is False if name == "logprobs" else value in UNSUPPORTED.get(name, [value])  # 0 asks.
+            if value is not None and not is_idle:
+                message = f"The CPU engine does not support {name}. vLLM, on a GPU, does."
+                raise ApiError(400, message, "unsupported_parameter", name)
+        return asked
+
+
+class CompletionRequest(Sampling):
+    prompt: Text | Ids | Annotated[list[Text] | list[Ids], Field(min_length=1, max_length=MAX_CHOICES)]
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_text(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return "" if content is None else content
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("the CPU engine takes only parts of text")
+        return "\n".join(part["text"] for part in content)
+
+
+class ChatRequest(Sampling):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    chat_template_kwargs: dict[str, Any] | None = None

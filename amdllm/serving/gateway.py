@@ -1,0 +1,161 @@
+"""The public routes and their guards. Only a well-formed request for a completion reaches a replica, or wakes one."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Send
+
+from amdllm.planning.serving import ServingPlan
+from amdllm.serving.door import Address
+from amdllm.serving.errors import HANDLERS, ApiError
+from amdllm.serving.leaving import WhileConnected
+from amdllm.serving.metrics import Metrics
+from amdllm.serving.pool import Pool
+from amdllm.serving.relay import Exchange, Relay
+
+CLIENT_LEFT = 499
+
+
+class Gateway:
+    def __init__(self, plan: ServingPlan, api_key: str | None) -> None:
+        self._name, self._scaling, self._keys = plan.engine.name, plan.scaling, plan.config.serve
+        self._api_key, self._created = api_key, int(time.time())
+        self.is_open = self._was_used = False
+        self._running = self._in_flight = 0
+        self.metrics, self._pool = Metrics(), Pool(plan.scaling.batch)
+        self.metrics.in_flight.set_function(lambda: self._in_flight)
+        routes = [
+            Route("/health", self._health),
+            Route("/metrics", self._metrics),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            Route("/v1/completions", self._complete, methods=["POST"]),
+            Route("/v1/chat/completions", self._complete, methods=["POST"]),
+        ]
+        self.app = Starlette(routes=routes, exception_handlers=HANDLERS, lifespan=self._lifespan)
+
+    @asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        self._loop = asyncio.get_running_loop()
+        self._relay = Relay(self._pool, self.metrics, self._keys.max_wait_s)
+        yield
+        await self._relay.close()
+
+    def add_replica(self, address: Address) -> None:
+        """From any thread, as the next two."""
+        with suppress(RuntimeError):  # The loop has ended.
+            self._loop.call_soon_threadsafe(self._pool.add, address)
+
+    def load(self) -> int:
+        """The requests in flight, or one if all have come and gone since the last time."""
+        was_used, self._was_used = self._was_used, False
+        return max(self._in_flight, was_used)
+
+    def count_replicas(self, states: Counter[str]) -> None:
+        self._running = states["running"]
+        self.metrics.count_replicas(states)
+
+    async def _health(self, _: Request) -> Response:
+        """It needs no key, for the sake of load balancers."""
+        self._require_open()
+        if not self._running and self._scaling.least:
+            raise ApiError(503, "No replica is running.", "no_replica")
+        return JSONResponse({"status": "ok", "replicas": self._running})
+
+    async def _metrics(self, request: Request) -> Response:
+        self._require_key(request)
+        return Response(await asyncio.to_thread(self.metrics.text), media_type=CONTENT_TYPE_LATEST)
+
+    async def _models(self, request: Request) -> Response:
+        self._require_key(request)
+        self._require_open()  # Scripts take this route for a sign of readiness.
+        return JSONResponse({"object": "list", "data": [self._description()]})
+
+    async def _one_model(self, request: Request) -> Response:
+        self._require_key(request)
+        self._require_model(request.path_params["name"])
+        return JSONResponse(self._description())
+
+    async def _complete(self, request: Request) -> Response:
+        try:
+            self._require_key(request)
+            self._require_open()
+            body = await self._body(request)
+            self._require_model(_as_object(body).get("model"))
+        except ClientDisconnect:
+            return Response(status_code=CLIENT_LEFT)
+        except ApiError as refused:
+            self.metrics.requests.labels(refused.status).inc()
+            raise
+        return WhileConnected(partial(self._answer, request.url.path, body))
+
+    async def _answer(self, path: str, body: bytes, send: Send) -> None:
+        status, self._was_used = CLIENT_LEFT, True
+        self._in_flight += 1
+        try:
+            self._require_room()
+            with self.metrics.time_s.time():
+                status = await self._relay.answer(Exchange(path, body, send))
+        except ApiError as failure:
+            status = failure.status
+            raise
+        finally:
+            self._in_flight -= 1
+            self.metrics.requests.labels(status).inc()
+
+    def _description(self) -> dict[str, Any]:
+        return {"id": self._name, "object": "model", "created": self._created, "owned_by": "amdllm"}
+
+    async def _body(self, request: Request) -> bytes:
+        limit, body = self._keys.max_body_mib * (1 << 20), bytearray()
+        too_large = ApiError(413, f"The body is larger than {self._keys.max_body_mib:g} MiB.", "request_too_large")
+        if int(request.headers.get("Content-Length", 0)) > limit:
+            raise too_large
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+        return bytes(body)
+
+    def _require_key(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        if self._api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), self._api_key.encode())
+        ):
+            raise ApiError(401, "Send this server's API key as `Authorization: Bearer KEY`.", "invalid_api_key")
+
+    def _require_open(self) -> None:
+        if not self.is_open:
+            raise ApiError(503, "The model is still loading.", "model_loading")
+
+    def _require_model(self, name: Any) -> None:
+        if name not in (None, self._name):
+            message = f"There is no model {name!r:.200} here. This server has {self._name!r}."
+            raise ApiError(404, message, "model_not_found", "model")
+
+    def _require_room(self) -> None:
+        room = max(self._running, 1) * self._scaling.batch + self._scaling.queue
+        if self._in_flight > room:
+            raise ApiError(429, f"{room} requests are already running or queued. Try again shortly.", "overloaded")
+
+
+def _as_object(body: bytes) -> dict[str, Any]:
+    try:
+        content = json.loads(body.decode())
+    except (ValueError, RecursionError) as cause:
+        raise ApiError(400, f"The body is not JSON: {cause}.", "invalid_json") from None
+    if not isinstance(content, dict):
+        raise ApiError(400, "The body must be a JSON object.", "invalid_json")
+    return content

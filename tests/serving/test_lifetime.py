@@ -1,0 +1,77 @@
+"""Starts and ends, each with an app of its own."""
+
+import shutil
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from tests.support.clusters import two_nodes
+from tests.support.commands import SHELL
+from tests.support.isolation import needs_loopback_only
+from tests.support.serving import are_gone, starting
+
+pytestmark = pytest.mark.long
+ASKED = {"model": "mine", "prompt": "sky", "max_tokens": 3, "extra_body": {"ignore_eos": True}}
+FREE_OF_APPS = (
+    "import ray, sys; from ray import serve; ray.init(sys.argv[1]); sys.exit(len(serve.status().applications))"
+)
+
+
+@pytest.fixture
+def words(model_folder):
+    return [f"model={model_folder}", "platform=cpu", "serve.name=mine"]
+
+
+def test_it_scales_to_zero_stays_healthy_there_and_wakes_for_a_request(tmp_path, words):
+    with starting(tmp_path / "run", *words, "serve.min_replicas=0", "serve.downscale_s=3") as server:
+        first = server.connect().replicas()
+        server.until(lambda: server.has_replicas(0) and server.client.models.list().data)
+        assert are_gone(first) and server.http.get("/health").json() == {"status": "ok", "replicas": 0}
+        assert server.client.completions.create(**ASKED).usage.completion_tokens == 3
+        server.until(lambda: server.has_replicas(0))
+        server.process.terminate()
+        server.ends_with(0)
+
+
+def test_an_engine_that_dies_is_replaced_and_a_request_waits_no_longer_than_it_may(tmp_path, words):
+    with starting(tmp_path / "run", *words, "serve.max_wait_s=1") as server:
+        [replica] = server.connect().replicas()
+        replica.children(recursive=True)[-1].kill()
+        with pytest.raises(openai.InternalServerError, match="No replica was free within 1 s"):
+            server.client.completions.create(**ASKED)
+        server.until(lambda: server.replicas() not in ([], [replica]) and server.has_replicas(1))
+        assert server.client.completions.create(**ASKED).usage.completion_tokens == 3
+        assert "ended with status 137" in server.shown
+
+
+def test_a_model_that_cannot_load_fails_with_the_cause(tmp_path, model_folder):
+    shutil.copytree(model_folder, tmp_path / "model")
+    (tmp_path / "model/model.safetensors").write_bytes(b"cut short")
+    with starting(tmp_path / "run", f"model={tmp_path / 'model'}", "platform=cpu") as server:
+        server.ends_with(1)
+    assert "cannot be loaded" in server.shown and server.json("run.json")["status"] == "failed"
+
+
+def test_a_killed_command_leaves_no_process(tmp_path, words):
+    with starting(tmp_path / "run", *words) as server:
+        server.connect().process.kill()
+        assert are_gone(server.watch.processes())
+
+
+@needs_loopback_only
+def test_on_a_cluster_answers_survive_a_lost_node_and_a_killed_command_frees_the_rest(tmp_path, words):
+    with two_nodes(tmp_path) as cluster:
+        on_it = [f"cluster.address={cluster.address}", "serve.autoscale=false"]
+        with starting(tmp_path / "run", *words, *on_it) as server:
+            server.connect().until(lambda: server.has_replicas(2))
+            [lost] = [replica for replica in server.replicas() if replica.ppid() == cluster.second_pid]
+            lost.parent().kill()
+            for _ in range(20):
+                assert server.client.completions.create(**ASKED).usage.completion_tokens == 3
+            server.until(lambda: len(server.json("environment.json")["workers"]) == 3)
+            left = [process for replica in server.replicas() for process in (replica, *replica.children(True))]
+            server.process.kill()
+            assert left and are_gone(left)
+        assert subprocess.run([sys.executable, "-c", FREE_OF_APPS, cluster.address], env=SHELL).returncode == 0

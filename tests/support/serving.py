@@ -1,0 +1,99 @@
+"""`amdllm serve` while it runs."""
+
+import json
+import subprocess
+import time
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.commands import REPOSITORY, SHELL, command
+from tests.support.isolation import Watch
+
+KEY = "a-key-made-up-for-these-tests"
+PATIENCE_S = 400
+
+
+class Server:
+    def __init__(self, folder, process, watch, output):
+        self.folder, self.process, self.watch, self._output = folder, process, watch, output
+
+    @property
+    def shown(self):
+        return self._output.read_text()
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text()) if (self.folder / name).exists() else {}
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE_S
+        while not condition():
+            assert (self.process.poll() is None or condition()) and time.monotonic() < deadline, self.said()
+            time.sleep(0.1)
+
+    def said(self):
+        return "\n".join([self.shown, *(log.read_text()[-3000:] for log in self.folder.glob("logs/*"))])
+
+    def connect(self):
+        """With clients that never try again, so that every failure shows."""
+        self.until(lambda: self.json("run.json").get("url"))
+        self.url = f"http://127.0.0.1:{httpx.URL(self.json('run.json')['url']).port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=PATIENCE_S)
+        return self
+
+    def unread(self, **body):
+        """A request for a completion, which the client leaves when the block ends."""
+        connection = HTTPConnection(self.url.removeprefix("http://"))
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {KEY}"})
+        return closing(connection)
+
+    def series(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return [sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
+
+    def metric(self, name, **labels):
+        return sum(self.series(name, **labels))
+
+    def has_replicas(self, count):
+        return self.metric("amdllm_replicas") == self.metric("amdllm_replicas", state="running") == count
+
+    def replicas(self):
+        """The processes of those that are alive."""
+        pids = [worker["pid"] for worker in self.json("environment.json")["workers"]]
+        return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+
+    def ends_with(self, status):
+        assert self.process.wait(PATIENCE_S) == status and "Traceback" not in self.shown, self.said()
+        assert are_gone(self.watch.processes())
+
+
+@contextmanager
+def starting(folder, *words, env=None, program=None, cwd=REPOSITORY):
+    """`program` is a whole command, in place of `amdllm serve` with these words."""
+    watch, output = Watch(), folder.with_name(f"{folder.name}.out")
+    program = program or command("serve", *words, "serve.port=0", f"run.dir={folder}")
+    env = (env or SHELL) | watch.env
+    with output.open("w") as file:
+        process = subprocess.Popen(program, env=env, cwd=cwd, stdout=file, stderr=file, start_new_session=True)
+    try:
+        yield Server(folder, process, watch, output)
+    finally:
+        watch.kill()
+        process.wait()
+
+
+def are_gone(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 60
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return not any(map(is_alive, processes))

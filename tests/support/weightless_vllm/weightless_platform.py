@@ -1,0 +1,85 @@
+"""A stand-in for vLLM's worker. The server, the scheduler and the executors above it are vLLM's own.
+
+Each step takes WEIGHTLESS_STEP_S and gives every sequence the same token. Nothing here is, or reports as, a GPU.
+"""
+
+import os
+import time
+
+from vllm.platforms.interface import Platform, PlatformEnum
+
+TOKEN = 5
+
+
+class Weightless(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    ray_device_key = "GPU"  # Ray's logical ones.
+    device_control_env_var = "CUDA_VISIBLE_DEVICES"
+
+    @classmethod
+    def check_and_update_config(cls, config):
+        config.parallel_config.worker_cls = f"{__name__}.worker"
+        config.scheduler_config.async_scheduling = False
+        config.compilation_config.mode = 0
+
+    @classmethod
+    def get_device_total_memory(cls, device_id=0):
+        return 1 << 30
+
+    @classmethod
+    def device_count(cls):
+        return len(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(","))
+
+
+def _worker_class():
+    """vLLM imports the platform before it can import these."""
+    import torch
+    from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
+    from vllm.v1.kv_cache_interface import FullAttentionSpec
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+    class Worker(WorkerBase):
+        def load_model(self, **_):
+            print(f"Rank {self.rank} has the mask '{os.environ.get('CUDA_VISIBLE_DEVICES')}'", flush=True)
+            config = self.model_config.hf_config
+            if width := getattr(config, "moe_intermediate_size", None):
+                Weightless.get_device_name = classmethod(lambda *_: "Made up")
+                get_moe_configs(config.num_experts, width // self.parallel_config.tensor_parallel_size, None)
+
+        def get_kv_cache_spec(self):
+            size = self.cache_config.block_size
+            return {"layer.0": FullAttentionSpec(block_size=size, num_kv_heads=1, head_size=8, dtype=torch.float16)}
+
+        def determine_available_memory(self):
+            return 8 << 20
+
+        def compile_or_warm_up_model(self):
+            return CompilationTimes(0, 0)
+
+        def get_supported_tasks(self):
+            return ("generate",)
+
+        def execute_model(self, scheduled):
+            time.sleep(float(os.environ.get("WEIGHTLESS_STEP_S", "0.005")))
+            ids, unread = list(scheduled.num_scheduled_tokens), vars(self).setdefault("unread", {})
+            for new in scheduled.scheduled_new_reqs:
+                unread[new.req_id] = len(new.prompt_token_ids) - new.num_computed_tokens
+            for id_, count in scheduled.num_scheduled_tokens.items():
+                unread[id_] -= count
+            tokens = [[TOKEN] if unread[id_] <= 0 else [] for id_ in ids]
+            return ModelRunnerOutput(ids, {id_: index for index, id_ in enumerate(ids)}, tokens)
+
+        def _nothing(self, *_, **__):
+            pass
+
+        init_device = initialize_from_config = update_max_model_len = reset_encoder_cache = _nothing
+
+    return Worker
+
+
+def __getattr__(name):
+    if name != "worker":
+        raise AttributeError(name)
+    return _worker_class()
