@@ -8,10 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import pipeline
 
+from amdllm.command import Output
 from amdllm.data import tiny
+from amdllm.export import export
 from amdllm.rewards.tiny import compute_score
 from tests.support.commands import REPOSITORY, Run, command, log_tail
 from tests.support.isolation import Watch, guarded_env
@@ -44,6 +47,13 @@ def demo(tmp_path_factory):
 def test_it_learns_what_ignoring_the_prompt_cannot(demo):
     first, last = demo.run.first_and_last_reward()
     assert last >= 0.6 and last >= first + 0.3
+
+
+def test_its_checkpoint_exports_to_its_model(demo, tmp_path):
+    export([str(demo.run.folder), "--dtype=bfloat16", f"--out={tmp_path}"], Output(as_json=False))
+    merged, final = (load_file(folder / "model/model.safetensors") for folder in (tmp_path, demo.run.folder))
+    assert "global_step_20" in (tmp_path / "export.json").read_text() and merged.keys() == final.keys()
+    assert all(merged[name].equal(tensor.bfloat16()) for name, tensor in final.items())
 
 
 def test_rollout_and_trainer_agree_after_every_update(demo):
