@@ -9,26 +9,34 @@ from pathlib import Path
 from amdllm.launching.options import Options
 
 TASKS = {
-    "grpo": "+recipe=grpo_qwen trainer.nnodes=2",
-    "tune": "launcher.command=tune +recipe=grpo_qwen3_moe",
+    "grpo": "launcher.storage=amdllm-runs +recipe=grpo_qwen trainer.nnodes=2",
+    "tune": "launcher.storage=amdllm-runs launcher.command=tune +recipe=grpo_qwen3_moe",
+    "serve": "launcher.command=serve model=Qwen/Qwen2.5-7B-Instruct",
 }
-HEADER = """\
+TO_LAUNCH = """\
 # From the root of a checkout, with a SkyPilot volume named amdllm-runs (docs/launching.md):
 #   RAY_AUTH_TOKEN=$(openssl rand -hex 32) sky launch --secret RAY_AUTH_TOKEN skypilot/{name}.yaml
+"""
+TO_SERVE = """\
+# From the root of a checkout, with the key for its clients exported as AMDLLM_API_KEY (docs/launching.md):
+#   sky serve up --secret AMDLLM_API_KEY skypilot/{name}.yaml
+"""
+ORIGIN = """\
 # For a task of your own, vary the command that wrote this one:
 #   amdllm launch {words}
 """
 
 
 def task(name: str) -> str:
-    words = f"launcher=skypilot launcher.storage=amdllm-runs {TASKS[name]} run.dir={name}"
+    words = f"launcher=skypilot {TASKS[name]} run.dir={name}"
     command = [sys.executable, "-m", "amdllm.launch", *words.split(), "launcher.dry_run=true", "launcher.check=false"]
     env = {variable: value for variable, value in os.environ.items() if variable not in Options.secrets}
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run(command, cwd=scratch, env=env, check=True, stdout=subprocess.DEVNULL)
         folder = Path(scratch, name).resolve()
         written = (folder / "task.yaml").read_text()
-    return HEADER.format(name=name, words=words) + written.replace(f"workdir: {folder / 'code'}", "workdir: .")
+    header = (TO_SERVE if name == "serve" else TO_LAUNCH) + ORIGIN
+    return header.format(name=name, words=words) + written.replace(f"workdir: {folder / 'code'}", "workdir: .")
 
 
 if __name__ == "__main__":

@@ -103,7 +103,13 @@ def check_own_keys(config: DictConfig) -> None:
 
 
 def require_choice(config: DictConfig, key: str, choices: tuple[Any, ...]) -> None:
-    if (value := OmegaConf.select(config, key)) not in choices:
+    require_one_of(key, OmegaConf.select(config, key), choices)
+
+
+def require_one_of(key: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
         listed = "|".join(str(choice).lower() for choice in choices)
         guess = nearest(str(value).lower(), listed.split("|")) or listed.partition("|")[0]
-        raise refusal(f"'{value}' is not a value of {key}, which takes {listed}.", key, fix=f"{key}={guess}")
+        fault = f"{key} needs a value, and" if value == "" else f"'{value}' is not a value of {key}, which"
+        raise refusal(f"{fault} takes {listed}.", key, fix=f"{key}={guess}")
+    return value

@@ -7,14 +7,16 @@ from importlib.util import find_spec
 
 from amdllm.config.compose import compose_job
 from amdllm.config.schema import own_defaults
+from amdllm.config.serving_keys import API_KEY
 from amdllm.hardware.node import Node
 from amdllm.launching.request import FLAG_VERBS, Request
+from amdllm.launching.skyserve import as_service
 from amdllm.planning.draft import GPUS, NODES, Draft, refusing_bad_values
-from amdllm.planning.keys import check_unread_keys, settle_strays, translate_moved_keys
+from amdllm.planning.keys import settle_strays
 from amdllm.planning.models import assign_models
-from amdllm.planning.plan import make_plan
+from amdllm.planning.plan import check_keys, make_plan
+from amdllm.planning.serving import check_exposure, check_serving_keys
 from amdllm.planning.tuning import plan_tuning
-from amdllm.planning.values import check_values
 from amdllm.problems import Problem, Refusal, has_error, refusal, warning
 
 NO_GPUS = Node("this machine", "cpu", installed_gpus=0, cores=1)  # So that a plan assumes those of the nodes.
@@ -31,7 +33,7 @@ def check(request: Request) -> list[Problem]:
         return advice
     try:
         with refusing_bad_values():
-            problems = _CHECKS.get(request.verb, _check_keys)(request)
+            problems = _CHECKS.get(request.verb, _check_names)(request)
     except Refusal as refused:
         problems = list(refused.problems)
     if has_error(problems):
@@ -40,7 +42,7 @@ def check(request: Request) -> list[Problem]:
 
 
 def _on_storage(request: Request) -> Iterator[Problem]:
-    if request.options.launcher != "skypilot":
+    if request.options.launcher != "skypilot" or request.is_service:
         return
     key, storage = "launcher.storage", request.options.storage
     fix = f"{key}=NAME of a SkyPilot volume that every node can write to"
@@ -60,7 +62,7 @@ def _on_secrets(request: Request) -> Iterator[Problem]:
         yield warning(f"{name} stays here, since Ray shows a job's variables in its logs.", fix=fix)
 
 
-def _check_keys(request: Request) -> list[Problem]:
+def _check_names(request: Request) -> list[Problem]:
     """Without verl, only a key of amdllm's own can be known to be misspelt."""
     job = request.job
     if not find_spec("verl"):
@@ -72,7 +74,7 @@ def _check_keys(request: Request) -> list[Problem]:
 def _check_training(request: Request) -> list[Problem]:
     if not find_spec("verl"):
         unchecked = warning("verl is not installed here, so its keys were not checked.", fix="the nodes check them")
-        return [*_check_keys(request), unchecked]
+        return [*_check_names(request), unchecked]
     knows_size = request.options.launcher != "ray" or {NODES, GPUS} <= request.job.given
     return _plan_on_assumed_gpus(request) if knows_size and request.needs_gpus else _check_values(request)
 
@@ -85,17 +87,14 @@ def _plan_on_assumed_gpus(request: Request) -> list[Problem]:
 
 
 def _check_values(request: Request) -> list[Problem]:
-    settle_strays(draft := Draft(request.job))
-    translate_moved_keys(draft)
-    check_values(draft, {})
-    check_unread_keys(draft)
+    check_keys(draft := Draft(request.job), shell={})
     if not has_error(draft.problems):
         assign_models(draft)
     return draft.problems
 
 
 def _check_tuning(request: Request) -> list[Problem]:
-    if has_error(problems := _check_keys(request)):
+    if has_error(problems := _check_names(request)):
         return problems
     if not request["tune.replay"]:
         assign_models(Draft(request.job), example="+recipe=grpo_qwen3_moe")
@@ -106,8 +105,22 @@ def _check_tuning(request: Request) -> list[Problem]:
         return problems + [_unless_the_nodes_may_have_it(problem) for problem in refused.problems]
 
 
+def _check_serving(request: Request) -> list[Problem]:
+    if has_error(problems := _check_names(request)):
+        return problems
+    words = as_service(request).words if request.is_service else request.words
+    check_serving_keys(draft := Draft(replace(compose_job(words, needs_verl=False), strays=[])))
+    may_come_later = request.options.launcher == "ray" or request.options.dry_run  # From the nodes, or with `sky`.
+    check_exposure(draft, has_key=may_come_later or bool(os.environ.get(API_KEY)))
+    return problems + draft.problems
+
+
 def _unless_the_nodes_may_have_it(problem: Problem) -> Problem:
     return replace(problem, severity="warning") if problem.keys in (("model",), ("tune.replay",)) else problem
 
 
-_CHECKS: dict[str, Callable[[Request], list[Problem]]] = {"train": _check_training, "tune": _check_tuning}
+_CHECKS: dict[str, Callable[[Request], list[Problem]]] = {
+    "train": _check_training,
+    "tune": _check_tuning,
+    "serve": _check_serving,
+}

@@ -9,6 +9,7 @@ from pathlib import Path
 from amdllm.config.arguments import read_arguments
 from amdllm.launching.request import FLAG_VERBS, Request
 from amdllm.planning.paths import INPUTS, expanded
+from amdllm.planning.serving import served_folder
 
 PATH_KEYS = ("model", *INPUTS, "data.custom_cls.path", "tune.replay", "tuning_run")
 # SkyPilot reads this file in place of .gitignore, which may well list the folder that the copy is in.
@@ -25,7 +26,8 @@ def named_paths(request: Request) -> Iterator[tuple[str, Path]]:
         value = request[key] if key in request.job.given or key == "model" else None
         for text in [value] if isinstance(value, str | int | float) else value or []:
             if "://" not in (path := str(text).removeprefix("file://")):
-                yield key, expanded(path, key)
+                is_served = key == "model" and request.verb == "serve"  # Without a run's checkpoints.
+                yield key, served_folder(expanded(path, key)) if is_served else expanded(path, key)
 
 
 def source_files() -> Iterator[Path]:

@@ -1,20 +1,33 @@
 """launch's own keys, read from the command line. Their values are never interpolated, so shell text stays as typed."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from amdllm.problems import nearest, refusal
+import yaml
+
+from amdllm.config.schema import require_one_of
+from amdllm.config.serving_keys import API_KEY
+from amdllm.problems import first_line, nearest, refusal
 
 _EVERYWHERE = ("command", "dry_run", "check", "python", "env")
 _ON_NEW_NODES = ("nodes", "gpus_per_node", "image", "setup", "secrets", "port", "join_timeout_s")
 KEYS = {
     "ray": (*_EVERYWHERE, "detach", "follow", "status", "stop"),
-    "skypilot": (*_EVERYWHERE, *_ON_NEW_NODES, "detach", "accelerator", "storage", "spot", "resources"),
+    "skypilot": (
+        *_EVERYWHERE,
+        *_ON_NEW_NODES,
+        "detach",
+        "accelerator",
+        "storage",
+        "spot",
+        "resources",
+        "replica_policy",
+    ),
     "slurm": (*_EVERYWHERE, *_ON_NEW_NODES, "container", "mounts", "sbatch"),
 }
-SECTIONS = ("env", "resources", "sbatch")  # Their entries are named by the user.
+SECTIONS = ("env", "resources", "replica_policy", "sbatch")  # Their entries are named by the user.
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,7 @@ class Options:
     storage: str = ""
     spot: bool = False
     resources: dict[str, str] = field(default_factory=dict)
+    replica_policy: dict[str, str] = field(default_factory=dict)
     container: str = "docker"
     mounts: tuple[str, ...] = ()
     sbatch: dict[str, str] = field(default_factory=dict)
@@ -65,15 +79,22 @@ def read_options(words: Sequence[str]) -> tuple[Options, list[str]]:
         else:
             values[name] = _READERS[type(getattr(Options, name))](key, text)
     options = Options(launcher, **values)
+    if options.command == "serve" and API_KEY not in options.secrets:
+        options = replace(options, secrets=(*options.secrets, API_KEY))
     _check(options)
     return options, others
 
 
-def require_one_of(key: str, value: str, choices: Sequence[str]) -> str:
-    if value not in choices:
-        message = f"'{value}' is not a value of {key}." if value else f"{key} needs a value."
-        raise refusal(message, key, fix=f"{key}={nearest(value, choices) or '|'.join(choices)}")
-    return value
+def read_entries(section: str, entries: Mapping[str, str]) -> dict[str, Any]:
+    """Those that go into a SkyPilot task."""
+    values = {}
+    for name, text in entries.items():
+        try:
+            values[name] = yaml.safe_load(text)
+        except yaml.YAMLError as cause:
+            key = f"{section}.{name}"
+            raise refusal(f"This is not YAML: {first_line(cause)}.", key, fix="write it as in a task's file") from None
+    return values
 
 
 def _require_known(launcher: str, key: str, name: str, entry: str) -> None:
@@ -96,6 +117,8 @@ def _check(options: Options) -> None:
             raise refusal("A variable's name has only letters, digits and _.", key, fix="give names such as HF_HOME")
     if not 1024 <= options.port <= 65000:
         raise refusal("The port must be from 1024 to 65000.", "launcher.port", fix=f"launcher.port={Options.port}")
+    if options.replica_policy and options.command != "serve":
+        raise refusal("Only a service has replicas.", "launcher.replica_policy", fix="launcher.command=serve")
     if options.address and options.launcher != "ray":
         message = f"launcher={options.launcher} starts a Ray cluster of its own."
         raise refusal(message, "cluster.address", fix="leave it out, or launcher=ray")

@@ -3,18 +3,22 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Self
 
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
 from amdllm.config.compose import Job, compose_job
-from amdllm.launching.options import Options, require_one_of
+from amdllm.config.schema import require_one_of
+from amdllm.config.trees import flatten
+from amdllm.launching.options import Options
 from amdllm.planning.draft import GPUS, NODES, refusing_bad_values
+from amdllm.planning.engine_options import FURTHER_RANKS, TP
 from amdllm.planning.site import ASSUMED_GPUS
 from amdllm.problems import refusal
 
-KEY_VERBS = ("train", "plan", "tune", "ab")
+KEY_VERBS = ("train", "plan", "tune", "ab", "serve")
 FLAG_VERBS = ("doctor",)
 # A verb that takes flags has no recipe, so launch keeps these to learn where its files go and what to ask for.
 _KEPT_FROM_FLAG_VERBS = ("run.dir", "platform")
@@ -50,13 +54,19 @@ class Request:
         return self["platform"] != "cpu" and not self["tune.replay"]
 
     @property
+    def is_service(self) -> bool:
+        """SkyServe's."""
+        return self.verb == "serve" and self.options.launcher == "skypilot"
+
+    @property
     def nodes(self) -> int:
         return self._size("nodes", NODES, otherwise=1)
 
     @property
     def gpus_per_node(self) -> int:
         """Without GPUs these are Ray's logical ones, on which verl places its ranks."""
-        return self._size("gpus_per_node", GPUS, otherwise=ASSUMED_GPUS if self.needs_gpus else 1)
+        usual = min(self._gpus_of_a_replica(), ASSUMED_GPUS) if self.is_service else ASSUMED_GPUS
+        return self._size("gpus_per_node", GPUS, otherwise=usual if self.needs_gpus else 1)
 
     def with_paths(self, paths: Mapping[str, str]) -> Self:
         """With these keys naming the paths that the nodes have, in place of what was typed."""
@@ -68,9 +78,15 @@ class Request:
             return replace(self, words=(f"--run-dir={path}", *self.words))
         return self.with_paths({"run.dir": path})
 
+    def _gpus_of_a_replica(self) -> int:
+        """What is not a number is left for the checks to name."""
+        of_the_recipe = flatten(self.job.config).get(TP) if TP in self.job.given else 2 if self.job.has_recipe else 1
+        sizes = [self["serve.tp"] or of_the_recipe, *(self[f"serve.engine.{name}"] for name in FURTHER_RANKS)]
+        return prod(size for size in sizes if type(size) is int and size > 0)
+
     def _size(self, name: str, verls_key: str, otherwise: int) -> int:
         asked, needed = getattr(self.options, name), self[verls_key] if verls_key in self.job.given else None
-        if needed is None:
+        if needed is None or self.verb == "serve":
             return asked or otherwise
         if type(needed) is not int or needed < 1:
             raise refusal(f"'{needed}' is not a whole number above 0.", verls_key, fix=f"{verls_key}=1 or more")

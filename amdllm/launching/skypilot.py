@@ -14,13 +14,13 @@ from rich.console import Console
 
 from amdllm.config.shipped import read_conf
 from amdllm.files import write_text
-from amdllm.launching import scripts
+from amdllm.launching import scripts, skyserve
 from amdllm.launching.bundle import write_bundle
-from amdllm.launching.options import Options
+from amdllm.launching.options import read_entries
 from amdllm.launching.outcome import Outcome
 from amdllm.launching.request import Request
 from amdllm.launching.secrecy import RAY_TOKEN
-from amdllm.problems import RunFailure, first_line, refusal
+from amdllm.problems import RunFailure, refusal
 
 TASK = "task.yaml"
 STORAGE = "/amdllm-runs"
@@ -28,34 +28,38 @@ STORAGE = "/amdllm-runs"
 
 def launch(request: Request, console: Console) -> Outcome:
     options, named = request.options, scripts.named_folder(request)
-    resources = _resources(request)
+    request = skyserve.as_service(request) if request.is_service else request
+    resources, service = _resources(request), skyserve.service_section(request) if request.is_service else None
     if not options.dry_run and not shutil.which("sky"):
         raise refusal("SkyPilot's `sky` is not on the PATH.", fix="install SkyPilot, or launcher.dry_run=true")
     folder = scripts.claim_folder(named, TASK)
-    run_dir, name = _remote_folder(options, named, folder), scripts.job_name(folder)
+    run_dir, name = _remote_folder(request, named, folder), scripts.job_name(folder)
     request = write_bundle(request, folder / scripts.CODE).with_run_dir(run_dir)
-    task = _task(request, name, resources, workdir=folder / scripts.CODE)
+    task = _task(request, name, resources, service, workdir=folder / scripts.CODE)
     write_text(folder / TASK, yaml.dump(task, Dumper=_ScriptsAsBlocks, sort_keys=False, width=120))
-    command = _sky_command(options, name, folder / TASK, task["secrets"])
+    command = _sky_command(request, name, folder / TASK, task.get("secrets", []))
     facts = {"name": name, "file": str(folder / TASK), "run_dir": run_dir}
     if options.dry_run:
-        return Outcome("dry run", facts, {"launch": f"{RAY_TOKEN}=$(openssl rand -hex 32) {shlex.join(command)}"})
+        token = f"{RAY_TOKEN}=$(openssl rand -hex 32) " if RAY_TOKEN in task.get("secrets", []) else ""
+        return Outcome("dry run", facts, {"launch": token + shlex.join(command)})
     _run_sky(command, console)
-    return Outcome("submitted" if options.detach else "succeeded", facts, _hints(options, name))
+    return Outcome("submitted" if options.detach or request.is_service else "succeeded", facts, _hints(request, name))
 
 
-def _task(request: Request, name: str, resources: dict[str, Any], workdir: Path) -> dict[str, Any]:
+def _task(request: Request, name: str, resources: dict[str, Any], service: Any, workdir: Path) -> dict[str, Any]:
     options, python = request.options, request.options.python or "python3"
     has_amd_gpus = request.needs_gpus and request["platform"] != "cuda"
+    needed = skyserve.needed_secrets(request) if request.is_service else [RAY_TOKEN]
     task = {
         "name": name,
+        "service": service,
         "num_nodes": request.nodes,
         "resources": resources,
         "config": read_conf("launcher/skypilot.yaml")["config"] if has_amd_gpus else None,
         "workdir": str(workdir),
         **_storage(request),
         "envs": options.env,
-        "secrets": dict.fromkeys([RAY_TOKEN, *filter(os.environ.get, options.secrets)]),
+        "secrets": dict.fromkeys([*needed, *filter(os.environ.get, options.secrets)]),
         "setup": scripts.render("sky_setup.sh.j2", setup=scripts.setup_for_image(options, python)),
         "run": _run_script(request, python),
     }
@@ -75,13 +79,9 @@ def _resources(request: Request) -> dict[str, Any]:
         resources["accelerators"] = f"{_accelerator(request)}:{request.gpus_per_node}"
     if options.spot:
         resources["use_spot"] = True
-    for name, text in options.resources.items():
-        try:
-            resources[name] = yaml.safe_load(text)
-        except yaml.YAMLError as cause:
-            key = f"launcher.resources.{name}"
-            raise refusal(f"This is not YAML: {first_line(cause)}.", key, fix="write it as in a task's file") from None
-    return resources
+    if request.is_service:
+        resources["ports"] = request["serve.port"]
+    return resources | read_entries("launcher.resources", options.resources)
 
 
 def _accelerator(request: Request) -> str:
@@ -103,22 +103,25 @@ def _storage(request: Request) -> dict[str, Any]:
 
 def _is_cached(request: Request) -> bool:
     """A cached bucket can append and rename on every store, but other nodes would see its files late."""
-    return "://" in request.options.storage and request.nodes == 1
+    return "://" in request.options.storage and request.nodes == 1 and not request.is_service
 
 
-def _remote_folder(options: Options, named: str, folder: Path) -> str:
-    """Never inside the working directory, which the next launch replaces."""
-    if options.storage:
+def _remote_folder(request: Request, named: str, folder: Path) -> str:
+    """Never inside the working directory, which the next launch replaces. Each replica of a service has its own."""
+    if request.options.storage and not request.is_service:
         return f"{STORAGE}/{folder.name}"
     return named if named.startswith(("/", "~")) else f"~/runs/{folder.name}"
 
 
-def _sky_command(options: Options, name: str, task: Path, secret_names: list[str]) -> list[str]:
+def _sky_command(request: Request, name: str, task: Path, secret_names: list[str]) -> list[str]:
     """Given only a secret's name, `sky` takes its value from the environment."""
+    options, ending = request.options, [*(f"--secret={secret}" for secret in secret_names), str(task)]
+    if request.is_service:
+        return ["sky", "serve", "up", f"--service-name={name}", *ending]
     command = ["sky", "jobs", "launch"] if options.spot else ["sky", "launch", f"--cluster={name}"]
     command += ["--down"] if options.storage and not options.spot else []
     command += ["--detach-run"] if options.detach else []
-    return [*command, *(f"--secret={secret}" for secret in secret_names), str(task)]
+    return [*command, *ending]
 
 
 def _run_sky(command: list[str], console: Console) -> None:
@@ -135,8 +138,10 @@ def _run_sky(command: list[str], console: Console) -> None:
         raise RunFailure(f"`sky` ended with status {sky.returncode}. `sky status` lists what is still up.")
 
 
-def _hints(options: Options, name: str) -> dict[str, str]:
-    if options.spot:
+def _hints(request: Request, name: str) -> dict[str, str]:
+    if request.is_service:
+        return {"find it": f"sky serve status --endpoint {name}", "release": f"sky serve down {name}"}
+    if request.options.spot:
         return {"follow": f"sky jobs logs --name {name}", "stop": f"sky jobs cancel --name {name}"}
     return {"follow": f"sky logs {name}", "release": f"sky down {name}"}
 

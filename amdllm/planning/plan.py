@@ -91,7 +91,7 @@ def make_plan(job: Job, nodes: Sequence[Node], *, dry: bool, shell: Mapping[str,
 
 def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[str, str]) -> Plan:
     """Each step sees the fixes of those before it as made, so the order is that in which settings depend on others."""
-    _check_keys(draft, shell)
+    check_keys(draft, shell)
     site = find_site(draft, nodes, may_assume=dry)
     reach = Reach(must=not dry, on_cluster=not site.embedded)
     draft.config.platform = site.platform
@@ -127,7 +127,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     )  # fmt: skip
 
 
-def _check_keys(draft: Draft, shell: Mapping[str, str]) -> None:
+def check_keys(draft: Draft, shell: Mapping[str, str]) -> None:
     keys.settle_strays(draft)
     keys.translate_moved_keys(draft)
     check_values(draft, shell)

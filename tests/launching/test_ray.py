@@ -8,6 +8,8 @@ import pytest
 from tests.launching.harness import AUTH, REWARD, cluster, free_port, launch
 from tests.support.commands import SHELL, command
 from tests.support.isolation import needs_loopback_only
+from tests.support.models import write_servable_model
+from tests.support.serving import are_gone, starting
 
 pytestmark = [needs_loopback_only, pytest.mark.usefixtures("project")]
 SLOW_TO_SAVE = """#!/bin/bash
@@ -75,6 +77,21 @@ def test_the_heads_own_address_and_a_bare_dashboard_address_work_too(on_ray):
         words = [f"cluster.address={address}", "launcher.command=doctor", "launcher.python=true"]
         result, document = launch("launcher=ray", *words, env=AUTH)
         assert (result.returncode, document["status"]) == (0, "succeeded")
+
+
+@pytest.mark.long
+def test_a_run_is_served_as_a_job_until_ctrl_c(on_ray, project, tmp_path):
+    write_servable_model(project / "trained/model")
+    words = ["launcher.command=serve", "model=trained", "platform=cpu", "serve.port=0", f"run.dir={tmp_path / 'run'}"]
+    with starting(
+        tmp_path / "run", program=command("launch", *on_ray, *words), env=SHELL | AUTH, cwd=project
+    ) as server:
+        answer = server.connect().client.completions.create(model="trained", prompt="sky", max_tokens=1)
+        replicas = server.replicas()
+        server.process.send_signal(signal.SIGINT)
+        server.ends_with(130)
+    assert answer.usage.total_tokens == 2 and "cpu (Ray cluster)" in server.shown and are_gone(replicas)
+    assert server.json("run.json")["status"] == "finished"
 
 
 def test_a_missing_token_is_refused_with_its_fix(on_ray):

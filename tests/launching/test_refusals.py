@@ -28,7 +28,7 @@ def refusal_of(*words):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("", "launcher=ray|skypilot|slurm"),
+        ("", "needs a value, and takes ray|skypilot|slurm"),
         ("launcher=slrum", "fix: launcher=slurm"),
         ("launcher=ray launcher.detatch=true", "fix: launcher.detach="),
         ("launcher=ray launcher.spot=true", "launcher=skypilot"),
@@ -48,6 +48,12 @@ def refusal_of(*words):
         ("launcher=slurm cluster.address=head:6379", "a Ray cluster of its own"),
         ("launcher=slurm run.dir=../a:b", "cannot be mounted"),
         ("launcher=skypilot launcher.spot=true", "launcher.storage"),
+        ("launcher=ray launcher.command=serve", "No model is named"),
+        ("launcher=ray launcher.command=serve model=m serve.max_replicas=0", "serve.max_replicas"),
+        ("launcher=skypilot launcher.replica_policy.min_replicas=0", "launcher.command=serve"),
+        ("launcher=skypilot launcher.command=serve model=m serve.min_replicas=0", "replica_policy.min_replicas"),
+        ("launcher=skypilot launcher.command=serve model=m serve.host=localhost", "could not reach"),
+        ("launcher=skypilot launcher.command=serve model=m serve.port=0", "serve.port=8000"),
         ("launcher=skypilot platform=cuda", "launcher.accelerator=NAME"),
         ("launcher=skypilot launcher.accelerator=MI300:8", "launcher.gpus_per_node"),
     ],

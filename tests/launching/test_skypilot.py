@@ -6,8 +6,10 @@ import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
+import yaml
 
 from tests.launching.harness import (
     REWARD,
@@ -23,6 +25,8 @@ from tests.launching.harness import (
 )
 from tests.support.commands import REPOSITORY
 from tests.support.isolation import needs_loopback_only
+from tests.support.models import write_servable_model
+from tests.support.serving import KEY, starting
 
 pytestmark = pytest.mark.usefixtures("project")
 READY = REPOSITORY / "skypilot"
@@ -43,6 +47,33 @@ def test_a_spot_job_is_managed_keeps_its_folder_and_takes_secrets_by_name(tmp_pa
     assert f"run.dir=/amdllm-runs/{task.parent.name}\n" in task.read_text() and "what sky prints" in result.stderr
     shown = "".join([*call, task.read_text(), result.stdout, result.stderr])
     assert "hunter2" not in shown and (tmp_path / "token").read_text() not in shown
+
+
+def test_a_service_goes_to_sky_serve_with_its_key_by_name_and_not_without_one(tmp_path):
+    words = ["launcher=skypilot", "launcher.command=serve", "model=Qwen/Qwen3-8B", "run.dir=chat"]
+    result, _ = launch(*words, env=stand_in_env(tmp_path))
+    assert result.returncode == 2 and "export AMDLLM_API_KEY=" in result.stderr
+    result, document = launch(*words, env=stand_in_env(tmp_path) | {"AMDLLM_API_KEY": KEY})
+    call = recorded(tmp_path / "sky")
+    assert call[:5] == ["serve", "up", "--service-name=amdllm-chat", "--secret=AMDLLM_API_KEY", document["file"]]
+    assert document["status"] == "submitted" and KEY not in result.stderr + Path(document["file"]).read_text()
+
+
+@pytest.mark.long
+@needs_loopback_only
+def test_the_ready_services_run_script_passes_its_probe_and_answers(tmp_path):
+    task, model = yaml.safe_load((READY / "serve.yaml").read_text()), write_servable_model(tmp_path / "model")
+    script = task["run"].replace("model=Qwen/Qwen2.5-7B-Instruct", f"model={model} platform=cpu")
+    alone = {"SKYPILOT_NUM_NODES": "1", "RAY_AUTH_TOKEN": "", "HOME": str(tmp_path), "AMDLLM_API_KEY": KEY}
+    (tmp_path / "runs").mkdir()
+    with starting(tmp_path / "runs/serve", program=["bash", "-c", script], env=sky_env(tmp_path) | alone) as server:
+        answer = server.connect().client.completions.create(model=str(model), prompt="sky", max_tokens=1)
+        outside = f"http://127.0.0.2:{task['resources']['ports']}"
+        assert answer.usage.total_tokens == 2 and httpx.get(f"{outside}/v1/models").status_code == 401
+        assert httpx.get(outside + task["service"]["readiness_probe"]["path"]).status_code == 200
+        assert "always 1" in server.shown
+        server.process.terminate()
+        server.ends_with(0)
 
 
 def test_a_task_that_fails_gives_status_1(tmp_path):

@@ -12,12 +12,15 @@ import pytest
 REPOSITORY = Path(__file__).parents[3]
 PARSE = """
 import json, sys, sky
+from sky.serve.serve_utils import validate_service_task
 
 def summary(path):
     task = sky.Task.from_yaml(path)
     task.validate_name()
     task.validate_run()
     task.expand_and_validate_workdir()
+    if task.service:
+        validate_service_task(task, pool=False)
     return task.to_yaml_config()
 
 print(json.dumps({path: summary(path) for path in sys.argv[1:]}))
@@ -27,6 +30,10 @@ TEXT = 'it\'s "$HOME"\n`id` \\ é'
 VARIANTS = {
     "spot": ["launcher.spot=true", "launcher.storage=s3://my-runs", "platform=mi355x", "launcher.gpus_per_node=4"],
     "shared": ["launcher.storage=gs://my-runs/a", "launcher.nodes=3", "launcher.resources.disk_size=512"],
+    "service": [
+        *("launcher.command=serve", "model=Qwen/Qwen3-32B", "serve.tp=2", "launcher.spot=true"),
+        *("launcher.replica_policy.min_replicas=3", "launcher.resources.any_of=[{infra: k8s/a}, {infra: k8s/b}]"),
+    ],
     "On a CPU!": ["launcher.command=doctor", "platform=cpu", f"launcher.env.NOTE={TEXT}", TEXT],
 }
 
@@ -55,6 +62,21 @@ def test_a_ready_task_asks_for_amd_gpus_an_image_and_a_volume(tasks, name, nodes
     task = tasks[name]
     assert task["num_nodes"] == nodes and task["resources"]["accelerators"] == {"MI300": 8}
     assert "rocm" in str(task["resources"]["image_id"]) and task["volumes"] == {"/amdllm-runs": "amdllm-runs"}
+
+
+def test_the_ready_service_scales_by_skyserve_alone_and_takes_its_key_as_a_secret(tasks):
+    task, policy = tasks["serve"], tasks["serve"]["service"]["replica_policy"]
+    assert (policy["min_replicas"], policy["max_replicas"]) == (1, 2) and "serve.autoscale=false" in task["run"]
+    assert task["service"]["readiness_probe"]["path"] == "/health" and task["resources"]["ports"] == ["8000"]
+    assert task["resources"]["accelerators"] == {"MI300": 1} and "AMDLLM_API_KEY" in str(task["secrets"])
+
+
+def test_a_service_can_span_clusters_with_the_gpus_of_one_replica_on_each(tasks):
+    task = tasks["service"]
+    assert task["service"]["replica_policy"]["max_replicas"] == 3
+    choices = [task["resources"] | choice for choice in task["resources"]["any_of"]]
+    assert sorted(choice["infra"] for choice in choices) == ["kubernetes/a", "kubernetes/b"]
+    assert all(choice["accelerators"] == {"MI300": 2} and choice["use_spot"] for choice in choices)
 
 
 def test_a_spot_task_keeps_its_run_in_a_bucket(tasks):

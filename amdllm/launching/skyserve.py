@@ -1,0 +1,48 @@
+"""What makes a SkyPilot task a service. SkyServe then adds and removes whole clusters, and Ray's autoscaler is off."""
+
+from dataclasses import replace
+from typing import Any
+
+from amdllm.config.serving_keys import API_KEY
+from amdllm.config.shipped import read_conf
+from amdllm.launching.options import read_entries
+from amdllm.launching.request import Request
+from amdllm.launching.secrecy import RAY_TOKEN
+from amdllm.problems import refusal
+
+POLICY = "launcher.replica_policy"
+# The keys of Ray's autoscaler, each with its counterpart.
+COUNTERPARTS = {
+    "serve.autoscale": "max_replicas",
+    "serve.min_replicas": "min_replicas",
+    "serve.target_requests": "target_qps_per_replica",
+    "serve.upscale_s": "upscale_delay_seconds",
+    "serve.downscale_s": "downscale_delay_seconds",
+}
+ANY_ADDRESS = "0.0.0.0"  # SkyServe's load balancer is on another machine.
+
+
+def as_service(request: Request) -> Request:
+    for key, counterpart in COUNTERPARTS.items():
+        if key in request.job.given and request[key] is not False:
+            message = "Under SkyServe only SkyServe scales, as two autoscalers would each undo the other's work."
+            raise refusal(message, key, fix=f"leave it out, and set {POLICY}.{counterpart}")
+    if "serve.host" in request.job.given and request["serve.host"] != ANY_ADDRESS:
+        raise refusal("SkyServe's load balancer could not reach that address.", "serve.host", fix="leave it out")
+    if not request["serve.port"]:
+        raise refusal("SkyServe must know the port.", "serve.port", fix="serve.port=8000")
+    return replace(request, words=(*request.words, f"serve.host={ANY_ADDRESS}", "serve.autoscale=false"))
+
+
+def service_section(request: Request) -> dict[str, Any]:
+    service = read_conf("launcher/skypilot.yaml")["service"]
+    given = read_entries(POLICY, request.options.replica_policy)
+    policy = service["replica_policy"] | given
+    if type(policy["min_replicas"]) is int and "max_replicas" not in given:
+        policy["max_replicas"] = max(policy["max_replicas"], policy["min_replicas"])
+    return service | {"replica_policy": policy}
+
+
+def needed_secrets(request: Request) -> list[str]:
+    """A single node makes up its own token for Ray."""
+    return [*([RAY_TOKEN] if request.nodes > 1 else []), *([] if request["serve.allow_anonymous"] else [API_KEY])]
