@@ -1,6 +1,6 @@
 """Time a random sample of a shape's configs twice, for `tune.replay` and replay_search.py.
 
-    python benchmarks/record_sweep.py OUT.json.gz model=Qwen/Qwen3-30B-A3B tune.tp=8 [tune.trials=450]
+    python benchmarks/record_sweep.py OUT.json.gz model=Qwen/Qwen3-30B-A3B tune.tp=8 [tune.trials=430]
 
 It takes the keys of `amdllm tune`. The second pass starts when the first has ended, and runs in another order.
 The same command again resumes from OUT.json.gz.journal, so give each shape an OUT of its own.
@@ -25,7 +25,7 @@ from amdllm.tuning.journal import Journal
 from amdllm.tuning.pool import Pool, open_pools
 from amdllm.tuning.trials import Failure, key_of
 
-BATCH_SIZES, CONFIGS = (1, 16, 64, 256, 1024, 4096), 450
+BATCH_SIZES, CONFIGS = (1, 16, 64, 256, 1024, 4096), 430
 
 
 async def time_all(pool: Pool, work: list[tuple[int, Config, bool]], journal: Journal, pass_: int) -> list:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from amdllm.cluster.connection import connected
 from amdllm.planning.tuning import TuningPlan
 from amdllm.problems import RunFailure, refusal
@@ -31,7 +33,8 @@ COMPILERS_FOR_A_GPU, MOST_COMPILERS = 14, 48  # Each holds a copy of torch and v
 
 def tune(plan: TuningPlan, run: TuningRun, bar: Bar, backend: Backend | None = None) -> list[dict[str, Any]]:
     """Returns the evidence for each file written."""
-    with connected(plan.config, plan.ray_start_env):
+    # Between the search's small fits, BLAS threads would spin on the compilers' cores.
+    with connected(plan.config, plan.ray_start_env), threadpool_limits(1, user_api="blas"):
         bar.say("starting the workers")
         try:
             return asyncio.run(_tune(plan, run, bar, backend or backend_for(plan)))

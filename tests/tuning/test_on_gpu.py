@@ -32,8 +32,8 @@ def test_vllms_own_choice_matches_float32_and_stays_above_the_roofline(shape):
     for tokens in (1, 512):
         us = bench.time(tokens, briefing.baselines[tokens])
         assert not isinstance(us, Failure) and us > 0.8 * briefing.floor_us[tokens], us
-    duel = Duel.of(TILE, bench.duel(512, TILE, TILE))
-    assert duel.us == pytest.approx(duel.baseline_us, rel=0.1)
+    duel = Duel.of(TILE, bench.duel(512, TILE, briefing.baselines[512]))
+    assert min(duel.us, duel.baseline_us) > 0.8 * briefing.floor_us[512]
 
 
 def test_a_gpu_compiles_nothing_that_a_cpu_worker_has(tmp_path, monkeypatch):

@@ -24,9 +24,8 @@ from amdllm.tuning.vllm_moe.timing import Graph, interleave, measure_peaks
 FEWEST_CALLS, MOST_CALLS, MOST_COPIES = 8, 128, 16
 COLD_BYTES = 2**29  # What a graph should read. In a model, other layers empty the cache: 256 MiB on an MI300X.
 PLAIN_CONFIG = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1, "SPLIT_K": 1}
-TRIAL_US, FEWEST_REPLAYS, MOST_REPLAYS = 10_000, 3, 15
-HOPELESS_SLOWDOWN = 1.3  # No noise hides a winner behind this, so one replay will do.
-DUEL_ROUNDS = 21
+TRIAL_REPLAYS, DUEL_ROUNDS = 3, 21
+HOPELESS_SLOWDOWN, LONG_REPLAY_US = 1.3, 2000  # No noise hides a winner behind both, so one replay will do.
 
 Result = TypeVar("Result")
 
@@ -73,9 +72,8 @@ class MoeBench:
         def measure() -> float:
             graph = self._capture(tokens, config)
             us, best_us = graph.launch()(), self._best_us.get(tokens, math.inf)
-            if us < HOPELESS_SLOWDOWN * best_us or us * graph.calls < TRIAL_US / FEWEST_REPLAYS:
-                replays = min(max(int(TRIAL_US / graph.calls / us), FEWEST_REPLAYS), MOST_REPLAYS)
-                us = median(interleave([graph], replays)[0])
+            if us < HOPELESS_SLOWDOWN * best_us or us * graph.calls < LONG_REPLAY_US:
+                us = median(interleave([graph], TRIAL_REPLAYS)[0])
             self._best_us[tokens] = min(best_us, us)
             return round(us, 2)
 

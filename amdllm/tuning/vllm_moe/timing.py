@@ -1,6 +1,8 @@
 """Time work on the GPU as vLLM runs it: from a captured graph, with no launch from Python in between."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from statistics import median
 
 import torch
@@ -15,7 +17,7 @@ class Graph:
     def __init__(self, calls: Sequence[Callable[[], Tensor]]) -> None:
         self.calls, self._graph = len(calls), torch.cuda.CUDAGraph()
         calls[0]()  # Loading a kernel is not allowed during a capture.
-        with torch.cuda.graph(self._graph):
+        with _capturing(self._graph):
             for call in calls:
                 self.output = call()
         self.output.fill_(torch.nan)
@@ -33,6 +35,28 @@ class Graph:
             return 1000 * start.elapsed_time(end) / self.calls
 
         return result
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """torch.cuda.graph would give all scratch memory back to the driver and ask for it again, for every trial."""
+    stream, first_graph = _shared_scratch()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool=first_graph.pool())
+        try:
+            yield
+        finally:
+            graph.capture_end()
+
+
+@cache
+def _shared_scratch() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A pool lives as long as one of its graphs, and reuses memory only within a stream."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        torch.zeros(1, device="cuda")
+    return stream, graph
 
 
 def interleave(graphs: Sequence[Graph], rounds: int) -> list[list[float]]:
