@@ -9,7 +9,7 @@ ENGINE ?= docker
 include docker/pins.env
 
 .PHONY: install install-vllm install-sky demo lint test test-runs test-parts test-vllm test-sky test-gpu test-long chaos docs lock
-.PHONY: image-rocm image-layer image-cpu test-images
+.PHONY: image-rocm image-layer image-cpu lint-images test-images
 
 install: $(INSTALLED)
 
@@ -43,6 +43,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs Node.js. `make test` has the shellcheck of the same files.
+lint-images:
+	for file in docker/Dockerfile.*; do npx --yes dockerfile-utils@0.16.3 lint $$file || exit; done
 
 # Side by side, since a start of verl leaves a core idle for much of its time.
 test: install install-vllm install-sky

@@ -9,13 +9,16 @@ import os
 import subprocess
 import sys
 import tempfile
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from importlib import metadata
 from pathlib import Path
 
+try:
+    import tomllib
+except ImportError:
+    sys.exit(f"error: amdllm needs Python 3.11 or newer, and {sys.executable} is older.\n  fix: use a newer image")
 try:  # The image need not have `packaging`, but pip always does.
     from pip._vendor.packaging.requirements import Requirement
     from pip._vendor.packaging.specifiers import SpecifierSet
@@ -26,6 +29,8 @@ except ImportError:
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 NEWEST_PYTHON_FOR_TRAINING = (3, 12)
+# Each requires the next. verl declares too narrow a range of transformers, and pyvers one of `packaging`.
+TOO_STRICT = ("verl", "tensordict", "pyvers")
 
 
 def main() -> None:
@@ -38,21 +43,19 @@ def main() -> None:
         print(f"note: verl is not added, as {obstacle}.", flush=True)
     else:
         wanted += map(Requirement, project["optional-dependencies"]["train"])
-        if "verl" not in before:
-            pip_install("--no-deps", *(str(requirement) for requirement in wanted if requirement.name == "verl"))
-        wanted += map(Requirement, metadata.requires("verl") or [])
 
-    wanted = [requirement for requirement in wanted if applies(requirement)]
-    add_missing(wanted)
+    wanted = add(wanted)
     pip_install("--no-deps", "--force-reinstall", str(CHECKOUT))
     report(wanted, before, installed())
 
 
 def installed() -> dict[str, str]:
     """Of two copies, the one that Python imports. amdllm is the one package that may be replaced."""
-    found = reversed([package for package in metadata.distributions() if package.metadata.get("Name")])
-    versions = {canonicalize_name(package.name): package.version for package in found}
-    return {name: version for name, version in versions.items() if name != "amdllm"}
+    versions: dict[str, str] = {}
+    for package in metadata.distributions():
+        if (name := package.metadata.get("Name")) and name != "amdllm":  # A half-removed package has no name.
+            versions.setdefault(canonicalize_name(name), package.metadata.get("Version", ""))
+    return versions
 
 
 def obstacle_to_training(versions: dict[str, str]) -> str | None:
@@ -63,6 +66,18 @@ def obstacle_to_training(versions: dict[str, str]) -> str | None:
 
 def applies(requirement: Requirement) -> bool:
     return requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+
+
+def add(wanted: list[Requirement]) -> list[Requirement]:
+    """Returns all that was asked for, which includes the requirements of the packages that are too strict."""
+    wanted = list(filter(applies, wanted))
+    for name in TOO_STRICT:
+        if asked := [str(requirement) for requirement in wanted if requirement.name == name]:
+            if name not in installed():
+                pip_install("--no-deps", *asked)
+            wanted += filter(applies, map(Requirement, metadata.requires(name) or []))
+    add_missing(wanted)
+    return wanted
 
 
 def add_missing(wanted: list[Requirement]) -> None:

@@ -14,8 +14,7 @@ from tests.docker.dockerfiles import DOCKER
 ADD = """
 import sys, install
 before, wanted = install.installed(), [install.Requirement(text) for text in sys.argv[1:]]
-install.add_missing(wanted)
-install.report(wanted, before, install.installed())
+install.report(install.add(wanted), before, install.installed())
 """
 # As in AMD's image: a vendor's torch whose declared Triton was replaced, and a transformers that verl rules out.
 IMAGE = {
@@ -33,6 +32,9 @@ INDEX = {
     "ray 2.58": [],
     "tensorboardx 2": [],
     "gymnasium 1": [],
+    "tensordict 0.10": ["torch", "pyvers<0.2", "gymnasium; extra == 'train'"],
+    "pyvers 0.1": ["triton<3", "tensorboardx"],
+    "pyvers 0.2": [],
     "peft 1": ["torch", "verl"],
     "peft 2": ["torch>=2.13"],
 }
@@ -77,6 +79,12 @@ def test_what_is_missing_is_added_at_a_version_that_fits_and_nothing_else_moves(
         "note: ray stays at 2.59, outside the declared ==2.58.",
         "note: transformers stays at 5.12, outside the declared <5.11.",
     ]
+
+
+def test_a_package_known_to_be_too_strict_is_added_with_what_it_lacks(add):
+    result, packages = add("tensordict==0.10")
+    assert packages == {*IMAGE, "tensordict 0.10", "pyvers 0.1", "tensorboardx 2"}, result.stderr
+    assert "note: triton stays at 3.8" in result.stdout
 
 
 def test_a_package_that_would_replace_torch_is_refused(add):

@@ -22,6 +22,8 @@ pytestmark = [pytest.mark.long, pytest.mark.skipif(SANDBOX is None, reason="need
 LOCKED = dict(re.findall(r"^(.+)==(.+)$", (REPOSITORY / "constraints.txt").read_text().lower(), flags=re.MULTILINE))
 TORCH, TRANSFORMERS = f"torch=={LOCKED['torch']}", f"transformers=={PINS['TRANSFORMERS_VERSION']}"
 AMDS_PACKAGES = ["--requirement", REPOSITORY / "tests/docker/stand_in.txt", f"ray[default,serve]=={LOCKED['ray']}"]
+# What vLLM's requirements resolved to when its image was released.
+VLLMS_PACKAGES = ["transformers==5.15.0", "packaging==26.3", "fastapi<0.137", "grpcio==1.78.0", "datasets", "peft"]
 LOADS_THE_TRAINER = ["python3", "-c", "import amdllm.training.trainer"]
 
 
@@ -46,6 +48,15 @@ def test_the_layer_changes_no_package_of_amds_verl_image_and_the_demo_learns_the
     printed = image.build("layer")
     assert image.versions().items() > before.items()
     assert f"transformers stays at {PINS['TRANSFORMERS_VERSION']}" in printed
+    assert learns(image)
+
+
+def test_the_layer_adds_verl_to_vllms_image_and_the_demo_learns_there(image):
+    image.pip_install(TORCH)
+    image.pip_install(*VLLMS_PACKAGES)
+    before = image.versions()
+    image.build("layer")
+    assert image.versions().items() > before.items() | {("verl", LOCKED["verl"])}
     assert learns(image)
 
 
@@ -80,7 +91,7 @@ def test_the_cpu_image_has_the_locked_versions(image):
 
 def test_the_launchers_setup_fits_vllms_image_for_training_with_torch_untouched(image):
     image.pip_install(TORCH)
-    image.pip_install(TRANSFORMERS, "datasets", "peft")
+    image.pip_install(*VLLMS_PACKAGES)
     torch = image.versions()["torch"]
     image.run("sh", "-c", setup_for_image(Options(launcher="slurm"), "python3"))
     versions = image.versions()
