@@ -7,8 +7,9 @@ from typing import Any
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, kernel: str | None = None) -> None:
+        """It shows only the entries of one `kernel`. Those of fused MoE name none."""
+        self.path, self._kernel = path, kernel
         self.entries: list[dict[str, Any]] = []
         self.unreadable = 0  # Lines that a crash of the machine or an edit spoilt. They stay in the file.
         if path.exists():
@@ -30,8 +31,8 @@ class Journal:
             else:
                 file.truncate(file.tell() - len(unfinished))
         parsed = [_parse(line) for line in lines if line.strip()]
-        self.entries = [entry for entry in parsed if entry]
-        self.unreadable = len(parsed) - len(self.entries)
+        self.entries = [entry for entry in parsed if entry and entry.get("kernel") == self._kernel]
+        self.unreadable = parsed.count(None)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -14,7 +14,7 @@ from amdllm.cluster.pinning import pinned_to
 from amdllm.problems import RunFailure
 from amdllm.tuned.tables import Config
 from amdllm.tuning.crew import START_TIMEOUT_S, Crew, CrewGoneError, WorkerLostError
-from amdllm.tuning.trials import Backend, Briefing, Failure, Rounds, Stack
+from amdllm.tuning.trials import Briefing, Failure, Rounds, Stack, Workers
 
 NODE_TIMEOUT_S = 60  # Longer than Ray takes to declare a silent node dead.
 
@@ -35,7 +35,7 @@ class Station:
 
     briefing: Briefing
 
-    def __init__(self, post: Post, backend: Backend, env: Mapping[str, str], notify: Callable[[str], None]) -> None:
+    def __init__(self, post: Post, backend: Workers, env: Mapping[str, str], notify: Callable[[str], None]) -> None:
         def on_shrink(why: str) -> None:
             notify(f"A GPU of {post.name} is left out: {why}")
 
@@ -107,6 +107,10 @@ class Pool:
 
         return await self._somewhere(work)
 
+    async def call(self, method: str, *args: Any) -> Any:
+        """For a bench that compiles nothing ahead. A Failure if the call hangs or ends its worker."""
+        return await self._somewhere(lambda station: station.benches.call(method, *args, timeout_s=self._timeout_s))
+
     async def _somewhere(self, work: Callable[[Station], Any]) -> Any:
         """A candidate is blamed for a lost worker only if the node lives on. Otherwise it runs again elsewhere."""
         while self.stations:
@@ -134,7 +138,7 @@ class Pool:
 @asynccontextmanager
 async def open_pools(
     posts: Sequence[Post],
-    backend: Backend,
+    backend: Workers,
     batch_sizes: tuple[int, ...],
     env: Mapping[str, str],
     timeout_s: float,

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from amdllm.tuned.tables import Config, Table
 
@@ -96,9 +96,16 @@ class Compiler(Protocol):
 
 
 @dataclass(frozen=True)
-class Backend:
-    bench: Callable[[], Bench]
+class Workers:
+    """What a pool starts. It needs only `stack` and `brief` of a bench."""
+
+    bench: Callable[[], Any]
     compiler: Callable[[], Compiler] | None
+
+
+@dataclass(frozen=True)
+class Backend(Workers):
+    bench: Callable[[], Bench]
     space: Callable[[Stack], list[Config]]
 
 
