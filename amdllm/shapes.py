@@ -47,7 +47,7 @@ def show_shapes(words: Sequence[str], output: Output) -> int:
         print("\n]")
     else:
         top = shapes[: arguments.top or ROWS_SHOWN]
-        print_ranking(output.console(), top, calls, census if arguments.logs else None, platform)
+        print_ranking(output.console(), top, calls, platform, census.is_counted if arguments.logs else bool)
     for problem in census.problems():
         print(problem, file=sys.stderr)
     return DONE

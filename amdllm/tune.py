@@ -1,13 +1,15 @@
-"""Find the best configs of vLLM's fused-MoE kernel for a model, on every GPU in reach.
+"""Find the best kernels for a model's experts or dense GEMMs, on every GPU in reach.
 
 usage: python -m amdllm.tune [+recipe=NAME_OR_FILE] [key=value ...]
 
   python -m amdllm.tune +recipe=grpo_qwen3_moe          the layout of its rollout
   python -m amdllm.tune model=Qwen/Qwen3-30B-A3B tune.tp=2 run.dir=tuned
+  python -m amdllm.tune tune.gemms=runs/serve1          the GEMMs of a run with log_shapes=true
 
   tune.tp=N, tune.expert_parallel=true   the ranks that share a layer, and how
   tune.trials=40                         candidates for each batch size
   tune.budget_s=SECONDS                  a limit on the time, instead or as well
+  tune.gemms=LOG|model, tune.top=40      dense GEMMs instead of experts, and how many
   tune.dry_run=true platform=mi300x      show the shape and the file's name
   tune.replay=FILE                       search recorded timings, with no GPU
   cluster.address=HOST:PORT              a running Ray cluster
@@ -21,16 +23,42 @@ from collections.abc import Sequence
 
 from amdllm.cluster.survey import survey
 from amdllm.command import DONE, Output, run_command
-from amdllm.config.compose import compose_job
+from amdllm.config.compose import Job, compose_job
+from amdllm.planning.gemms import plan_gemms
 from amdllm.planning.tuning import plan_tuning
 from amdllm.runs.bar import show_bar
 from amdllm.runs.capture import output_to
-from amdllm.runs.tuning import TuningRun, print_tuning_plan, print_tuning_result
+from amdllm.runs.gemms import print_gemm_plan, print_gemm_result, show_dry_run
+from amdllm.runs.tuning import KernelRun, TuningRun, print_tuning_plan, print_tuning_result
 from amdllm.tuning.dry_run import describe
 
 
 def run_tuning(words: Sequence[str], output: Output) -> int:
-    job, console = compose_job(words, needs_verl=False), output.console()
+    job = compose_job(words, needs_verl=False)
+    return _tune_experts(job, output) if job.config.tune.gemms is None else _tune_gemms(job, output)
+
+
+def _tune_gemms(job: Job, output: Output) -> int:
+    console = output.console()
+    with survey(job.config) as nodes:
+        plan = plan_gemms(job, nodes)
+        plan.refuse_if_broken()
+        if plan.config.tune.dry_run:
+            output.document(show_dry_run(console, plan))
+            return DONE
+        from amdllm.tuning.gemm.driver import tune_gemms
+
+        with KernelRun.open(plan) as run:
+            print_gemm_plan(console, plan)
+            with output_to(run.log), show_bar(console) as bar:
+                evidence = tune_gemms(plan, run, bar)
+    print_gemm_result(console, run.path, evidence)
+    output.document({"status": "finished", "run_dir": str(run.path), "gemms": evidence})
+    return DONE
+
+
+def _tune_experts(job: Job, output: Output) -> int:
+    console = output.console()
     with survey(job.config) as nodes:
         plan = plan_tuning(job, nodes)
         plan.refuse_if_broken()

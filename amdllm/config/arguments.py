@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from amdllm.problems import refusal
 
 _FLAGS = {"--config-name": "config_name", "-cn": "config_name", "--config-path": "config_path", "-cp": "config_path"}
-_PATH_KEY = re.compile(r"(^|\.)(model|replay|tuning_run|encoding)$|[._](path|dir|files|column)$")
+_PATH_KEY = re.compile(r"(^|\.)(model|replay|gemms|tuning_run|encoding)$|[._](path|dir|files|column)$")
 _PATTERN_KEYS = ("scoring.pattern", "scoring.format")
 
 

@@ -24,6 +24,10 @@ class Tune:
     seed: int = 0
     replay: str | None = None
     dry_run: bool = False
+    gemms: Any = None  # Logs, or "model".
+    top: int | None = None
+    graph_sizes: list[int] | None = None
+    shape_timeout_s: float = 1800.0
 
 
 @dataclass

@@ -8,23 +8,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from amdllm.planning.tuning import TuningPlan
+from amdllm.planning.tuning import AbPlan, TuningPlan
+from amdllm.planning.workers import WorkerPlan
 from amdllm.runs.folder import RunFolder
 from amdllm.runs.summary import print_lines
 from amdllm.tuned.folder import CONFIGS, EVIDENCE
+from amdllm.tuned.gemm.table import GEMMS
 
 OUTCOME_WORDS = {"baseline": "kept default", "baseline fails": "default fails"}
 
 
-class TuningRun(RunFolder):
-    kind = "tune"
-    own_names = ("trials.jsonl", "finals.jsonl", EVIDENCE, CONFIGS, "sglang")
-    plan: TuningPlan
+class KernelRun(RunFolder):
+    """Experts and dense GEMMs can be tuned into one folder, and share its journal."""
 
-    def __init__(self, plan: TuningPlan) -> None:
-        super().__init__(plan)
-        recording = plan.recording.digest if plan.recording else None
-        self.require_same(plan.shape.as_json() | {"routing": plan.config.tune.routing, "recording": recording})
+    kind = "tune"
+    own_names = ("trials.jsonl", "finals.jsonl", EVIDENCE, CONFIGS, "sglang", GEMMS)
 
     def begin(self) -> None:
         self.write_config(_own_keys(self.plan, "tune"))
@@ -34,10 +32,19 @@ class TuningRun(RunFolder):
         self.write_environment(self.plan.site, self.plan.env, workers)
 
 
+class TuningRun(KernelRun):
+    plan: TuningPlan
+
+    def __init__(self, plan: TuningPlan) -> None:
+        super().__init__(plan)
+        recording = plan.recording.digest if plan.recording else None
+        self.require_same(plan.shape.as_json() | {"routing": plan.config.tune.routing, "recording": recording})
+
+
 class AbRun(RunFolder):
     kind = "ab"
     own_names = ("result.json",)
-    plan: TuningPlan
+    plan: AbPlan
 
     def begin(self) -> None:
         self.write_config(_own_keys(self.plan, "tuning_run", "tune", "ab"))
@@ -85,10 +92,10 @@ def print_tuning_result(console: Console, run: TuningRun, files: list[dict[str, 
     print_lines(console, {"to use it": f"tuning_run={run.path}, or VLLM_TUNED_CONFIG_FOLDER={run.path / CONFIGS}"})
 
 
-def print_ab_plan(console: Console, plan: TuningPlan) -> None:
+def print_ab_plan(console: Console, plan: AbPlan) -> None:
     ab = plan.config.ab
     lines = {
-        "model": f"{plan.model} on {plan.ranks} GPU: {plan.shape}",
+        "model": f"{plan.model} on {plan.ranks} GPU" + (f": {plan.shape}" if plan.shape else ""),
         "each start": f"{ab.prompts} prompts of {ab.prompt_tokens} tokens, answers of about {ab.answer_tokens}",
         "run folder": plan.config.run.dir,
     }
@@ -108,6 +115,6 @@ def print_ab_result(console: Console, arms: dict[str, Any]) -> None:
     print_lines(console, {name: line(arm) for name, arm in arms.items()})
 
 
-def _own_keys(plan: TuningPlan, *sections: str) -> Any:
+def _own_keys(plan: WorkerPlan, *sections: str) -> Any:
     shown = OmegaConf.masked_copy(plan.config, ["model", "platform", "cluster", "run", *sections])
     return OmegaConf.to_container(shown)

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from amdllm.cluster.connection import connected
 from amdllm.planning.tuning import TuningPlan
+from amdllm.planning.workers import WorkerPlan
 from amdllm.problems import RunFailure, refusal
 from amdllm.runs.bar import Bar
 from amdllm.runs.tuning import TuningRun
@@ -59,7 +60,7 @@ def backend_for(plan: TuningPlan) -> Backend:
     return Backend(bench, partial(start_compiler, plan.shape), partial(moe_space, plan.shape))
 
 
-def posts_for(plan: TuningPlan) -> list[Post]:
+def posts_for(plan: WorkerPlan) -> list[Post]:
     import ray
 
     here = ray.get_runtime_context().get_node_id()

@@ -1,8 +1,10 @@
 import pytest
 
+from amdllm.planning.serving import plan_serving
+from amdllm.serving.engines import engine_command
 from amdllm.tuned.gemm.table import AITER, TUNABLEOP
 from tests.support.gemm_tables import TEXTS, write_table
-from tests.support.plans import OFFLINE, node, plan, qwen_plan, refused
+from tests.support.plans import OFFLINE, composed, node, plan, qwen_plan, refused
 
 ROLLOUT, ENV = "actor_rollout_ref.rollout", "+ray_kwargs.ray_init.runtime_env.env_vars"
 IMAGE = {"VLLM_ROCM_USE_AITER": "1", "PYTORCH_TUNABLEOP_TUNING": "1", "PYTORCH_TUNABLEOP_RECORD_UNTUNED": "1"}
@@ -15,6 +17,17 @@ def test_one_key_makes_every_call_leave_a_line(tmp_path):
     assert on_rocm.config.actor_rollout_ref.rollout.enforce_eager and "HIPBLASLT_LOG_MASK" not in qwen_plan().env
     on_cuda = qwen_plan("log_shapes=true", nodes=[node("cuda")]).env_values()
     assert [on_cuda[f"PYTORCH_TUNABLEOP_{name}"] for name in ("ENABLED", "TUNING", "VERBOSE")] == ["1", "0", "3"]
+
+
+def test_serve_logs_shapes_and_takes_a_table_in_the_same_way(tmp_path):
+    words = [OFFLINE[0], "serve.engine.load_format=dummy", f"tuning_run={write_table(tmp_path, TUNABLEOP)}"]
+    logging = plan_serving(composed(*words, "log_shapes=true"), [node()], {})
+    assert logging.env["HIPBLASLT_LOG_MASK"] == "32" and "--enforce-eager" in engine_command(logging.engine)
+    usual = plan_serving(composed(*words), [node()], {})
+    assert usual.env["PYTORCH_TUNABLEOP_FILENAME"].startswith(str(usual.delivery.gemms_target))
+    assert usual.env["PYTORCH_TUNABLEOP_VERBOSE"] == "1" and not {"enforce_eager", "moe_backend"} & set(
+        usual.engine.options
+    )
 
 
 def test_what_would_leave_calls_out_is_named():

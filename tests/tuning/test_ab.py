@@ -11,9 +11,11 @@ from amdllm.planning.tuning import plan_ab
 from amdllm.problems import RunFailure
 from amdllm.runs.bar import show_bar
 from amdllm.runs.tuning import AbRun, print_ab_result
+from amdllm.tuned.gemm.table import TUNABLEOP
 from amdllm.tuning.ab.driver import compare
 from tests.support.commands import REPOSITORY
 from tests.support.experts import write_config
+from tests.support.gemm_tables import write_table
 from tests.support.isolation import needs_loopback_only
 from tests.support.plans import node
 
@@ -26,6 +28,8 @@ def run_ab(cluster, tmp_path):
     nodes = [node(ray_id=cluster.ids[0], ray_gpus=2, gpus=2, versions={"triton": "3.7.0"})]
     path = f"+ray_kwargs.ray_init.runtime_env.env_vars.PYTHONPATH={REPOSITORY}/tests/support/pretend_vllm:{REPOSITORY}"
 
+    shell = {"VLLM_TUNED_CONFIG_FOLDER": str(tmp_path), "PYTORCH_TUNABLEOP_ENABLED": "1"}
+
     def run_ab(*words):
         fixed = [
             f"model={write_config(tmp_path / 'm')}",
@@ -34,7 +38,7 @@ def run_ab(cluster, tmp_path):
             "tune.tp=2",
         ]
         job, console = compose_job([*fixed, path, *words]), Console(file=io.StringIO(), width=200)
-        plan, delivery = plan_ab(job, nodes, shell={"VLLM_TUNED_CONFIG_FOLDER": str(tmp_path)})
+        plan, delivery = plan_ab(job, nodes, shell=shell)
         with AbRun.open(plan) as run, show_bar(console) as bar:
             print_ab_result(console, arms := compare(plan, delivery, run, bar))
         return arms, console.file.getvalue()
@@ -57,3 +61,15 @@ def test_no_figure_is_given_for_a_file_that_was_not_loaded(run_ab, tmp_path):
     with pytest.raises(RunFailure, match="device_name is Other in the name wanted and Made_up in the file"):
         run_ab("+ab.engine.wants='E=128,N=384,device_name=Other.json'", "+ab.engine.hf_token=hunter2")
     assert not [path for path in (tmp_path / "ab").rglob("*.*") if "hunter2" in path.read_text()]
+
+
+def test_a_table_of_gemms_is_compared_only_if_its_rows_are_hit(run_ab, tmp_path):
+    table = f"tuning_run={write_table(tmp_path / 'dense', TUNABLEOP)}"
+    arms, _ = run_ab(table, "ab.rounds=2")
+    logs = {name: (tmp_path / f"ab/logs/{name}-2.log").read_text() for name in arms}
+    assert list(arms) == ["stock", "tuned"] and logs["stock"] == "" and "ResultEntry found" in logs["tuned"]
+    with pytest.raises(RunFailure, match="None of the 1 shapes"):
+        run_ab(table, "+ab.engine.tokens=7", f"run.dir={tmp_path}/missing")
+    write_table(tmp_path, TUNABLEOP)
+    with pytest.raises(RunFailure, match="does not mention a table of TunableOp's"):
+        run_ab(f"run.dir={tmp_path}/both")

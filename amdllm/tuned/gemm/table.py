@@ -11,7 +11,7 @@ from pathlib import Path
 
 from amdllm.problems import reading_fault, refusal
 from amdllm.tuned.gemm import aiter, tunableop
-from amdllm.tuned.gemm.shape import GemmShape, UnreadableError
+from amdllm.tuned.gemm.shape import GemmShape, UnreadableError, read_size
 
 GEMMS, EVIDENCE, EVIDENCE_FORMAT = "gemms", "gemms.json", 1
 AITER, TUNABLEOP = "aiter", "TunableOp"
@@ -112,12 +112,14 @@ def _aiter_shapes(text: str, path: Path) -> list[GemmShape]:
     """Refuses what would crash aiter."""
     shapes, keys = [], Counter[tuple]()
     try:
-        if missing := {"M", "N", "K", "libtype", "solidx"} - set(text.partition("\n")[0].split(",")):
+        if missing := {"M", "N", "K", "libtype", "solidx"} - set(next(csv.reader(text.splitlines()), ())):
             raise UnreadableError(f"the header lacks {', '.join(sorted(missing))}")
-        for row in aiter.read_rows("\n".join(dict.fromkeys(text.splitlines()))):
+        for row in aiter.read_rows("\n".join(dict.fromkeys(filter(str.strip, text.splitlines())))):
             keys[key := tuple(map(row.get, aiter.KEY_COLUMNS))] += 1
             if None in row or not row["solidx"] or keys[key] > 1:
                 raise UnreadableError("an earlier row has its key" if keys[key] > 1 else "it does not fit the header")
+            for name in "MNK":
+                read_size(row[name], name)
             with suppress(UnreadableError):  # A shipped row may have a type that is newer than this code.
                 shapes.append(aiter.read_fields({name.lower(): cell for name, cell in row.items()}, path.name))
     except (UnreadableError, csv.Error) as fault:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from amdllm.tuned.gemm.shape import GemmShape, UnreadableError, read_dtype, read_layout, read_size
 
 MARK, VALIDATOR = "TunableOp_", "Validator"
+ROW_FIELDS = ("operator", "sizes", "solution", "ms")
 
 _OPERATOR = re.compile(r"(?:Scaled)?Gemm(?:AndBias|StridedBatched)?TunableOp_")
 # Processes that share a log can write two of these on one line.

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,12 +21,14 @@ from amdllm.hardware.devices import family
 from amdllm.hardware.masks import settle_masks_if_planned
 from amdllm.hardware.node import Node
 from amdllm.planning.delivery import Delivery
+from amdllm.planning.gemm_use import routing
 from amdllm.planning.site import Site
-from amdllm.planning.tuning import TuningPlan
+from amdllm.planning.tuning import AbPlan
 from amdllm.problems import RunFailure
 from amdllm.runs.bar import Bar
 from amdllm.runs.tuning import AbRun
 from amdllm.tuned.folder import FOLDER_VARIABLE
+from amdllm.tuned.gemm.table import EVERY_LOOKUP, TUNABLEOP, VERBOSITY, variables_for
 from amdllm.tuned.logs import read_logs
 from amdllm.tuned.proof import prove
 from amdllm.tuning.ab.interval import Ratio
@@ -38,14 +40,15 @@ STOCK, TUNED, AITER = "stock", "tuned", "aiter"
 @dataclass(frozen=True)
 class Arm:
     env: dict[str, str | None]  # None means unset.
-    moe_backend: str
+    moe_backend: str | None
 
 
-def compare(plan: TuningPlan, delivery: Delivery, run: AbRun, bar: Bar) -> dict[str, Any]:
+def compare(plan: AbPlan, delivery: Delivery, run: AbRun, bar: Bar) -> dict[str, Any]:
     site, rounds = plan.site, plan.config.ab.rounds
     assert site, "an A/B is planned only where there are GPUs"
-    arms = _arms(site, delivery)
-    run.require_same({"files": delivery.source.copy_prefix, **_request(plan, arms[STOCK]), "nodes": _hardware(site)})
+    arms, source = _arms(plan, site, delivery), delivery.source
+    files = source.copy_prefix + (source.gemms.copy_name if source.gemms else "")
+    run.require_same({"files": files, **_request(plan, arms[STOCK]), "nodes": _hardware(site)})
     rates: dict[str, list[float]] = {name: run.state.get("tokens_per_s", {}).get(name, []) for name in arms}
     with connected(plan.config, plan.ray_start_env), delivered(delivery, site):
         start_engine = _engine_starter(plan, site)
@@ -71,28 +74,39 @@ def compare(plan: TuningPlan, delivery: Delivery, run: AbRun, bar: Bar) -> dict[
     }
 
 
-def _arms(site: Site, delivery: Delivery) -> dict[str, Arm]:
+def _arms(plan: AbPlan, site: Site, delivery: Delivery) -> dict[str, Arm]:
     shared: dict[str, str | None] = {FOLDER_VARIABLE: None, "VLLM_LOGGING_LEVEL": "INFO", "VLLM_BATCH_INVARIANT": "0"}
     shared["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Or it steps while requests arrive, and no two passes are alike.
-    if on_rocm := family(site.platform) == "rocm":
+    tuned: dict[str, str] = {}
+    has_experts = bool(delivery.source.tables)
+    if has_experts:
+        tuned[FOLDER_VARIABLE] = str(delivery.target)
+    if table := delivery.source.gemms:
+        tuned |= variables_for(table.library, delivery.gemms_target)
+        if table.library == TUNABLEOP and not plan.config.ab.engine.get("enforce_eager"):
+            tuned[VERBOSITY] = EVERY_LOOKUP  # To prove hits. It costs little, as a graph's replay logs nothing.
+        shared |= dict.fromkeys(tuned) | routing(table, site)
+    if rivals_aiter := has_experts and family(site.platform) == "rocm":
         shared["VLLM_ROCM_USE_AITER_MOE"] = "0"
-    arms = {STOCK: Arm(shared, "triton"), TUNED: Arm(shared | {FOLDER_VARIABLE: str(delivery.target)}, "triton")}
-    if on_rocm:
+    backend = "triton" if has_experts else None
+    arms = {STOCK: Arm(shared, backend), TUNED: Arm(shared | tuned, backend)}
+    if rivals_aiter:
         arms[AITER] = Arm(shared | {"VLLM_ROCM_USE_AITER": "1", "VLLM_ROCM_USE_AITER_MOE": "1"}, "auto")
     return arms
 
 
-def _request(plan: TuningPlan, arm: Arm) -> dict[str, Any]:
+def _request(plan: AbPlan, arm: Arm) -> dict[str, Any]:
     request: Any = OmegaConf.to_container(plan.config.ab, resolve=True)
     del request["rounds"]
     engine = {
         "model": plan.model,
         "tensor_parallel_size": plan.ranks,
-        "enable_expert_parallel": plan.shape.routed_over != plan.shape.E,
+        "enable_expert_parallel": plan.expert_parallel,
         "distributed_executor_backend": "mp" if plan.ranks > 1 else None,
         "disable_custom_all_reduce": any("expandable_segments:True" in value for value in plan.env.values()),
     }
-    return request | {"engine": engine | request["engine"] | {"moe_backend": arm.moe_backend}}
+    backend = {"moe_backend": arm.moe_backend} if arm.moe_backend else {}
+    return request | {"engine": engine | request["engine"] | backend}
 
 
 def _largest_node(site: Site) -> Node:
@@ -104,7 +118,7 @@ def _hardware(site: Site) -> list[str]:
     return [node.name, node.platform, *(node.versions.get(package, "") for package in ("vllm", "triton"))]
 
 
-def _engine_starter(plan: TuningPlan, site: Site) -> Callable[[Arm], tuple[Any, str]]:
+def _engine_starter(plan: AbPlan, site: Site) -> Callable[[Arm], tuple[Any, str]]:
     """One actor keeps the GPUs between the starts, so that every arm runs on the same ones."""
     import ray
 
@@ -139,8 +153,13 @@ def _fault(name: str, rate: float | None, log: Path, delivery: Delivery) -> str 
         last_line = (log.read_text(encoding="utf-8").strip().splitlines() or ["it said nothing"])[-1]
         return f"vLLM failed in the {name} arm: {last_line}\n  log: {log}"
     findings = read_logs([log])
-    if name == TUNED and not (proof := prove(findings, delivery.source.path)).loaded:
-        return f"There is nothing to compare, as the tuned file was {proof}\n  log: {log}"
+    if name == TUNED:
+        proof, kinds = (
+            prove(findings, delivery.source.path),
+            {".json": delivery.source.tables, ".csv": delivery.source.gemms},
+        )
+        if any(files and not any(path.endswith(kind) for path in proof.loaded) for kind, files in kinds.items()):
+            return f"There is nothing to compare, as the tuned file was {replace(proof, loaded=[])}\n  log: {log}"
     if name == AITER and not any("AITER" in backend.upper() for backend in findings.backends):
         return f"vLLM chose another back end for this model.\n  log: {log}"
     return None

@@ -104,6 +104,7 @@ def test_every_sample_table_keeps_its_columns_and_rows_in_a_merge(samples):
     [
         (AITER, TEXTS[AITER] + aiter_row(TUNED), "row 3: an earlier row has its key"),
         (AITER, TEXTS[AITER].replace(",", ";"), "the header lacks K, M, N"),
+        (AITER, TEXTS[AITER].replace("1280", '"1,280"'), "row 2: N is '1,280'"),
         (AITER, TEXTS[AITER][:-40], "row 2: it does not fit"),
         (TUNABLEOP, TEXTS[TUNABLEOP].replace("PT_", ""), "no line Validator,PT_VERSION"),
         (TUNABLEOP, TEXTS[TUNABLEOP][:-10], "line 3: it names no solution"),

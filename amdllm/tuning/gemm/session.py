@@ -1,0 +1,95 @@
+"""Hand the shapes to the GPUs in the order of their time. Each result is journalled before it is used."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from amdllm.problems import RunFailure
+from amdllm.tuned.gemm.shape import GemmShape
+from amdllm.tuning.gemm.outcomes import ELSEWHERE, FAILED, Result
+from amdllm.tuning.journal import Journal
+from amdllm.tuning.pool import Pool
+from amdllm.tuning.session import together
+from amdllm.tuning.trials import Failure, Rounds
+
+KERNEL, FORMAT = "gemm", 1
+HOPELESS_SHAPES = 8
+
+
+class GemmSession:
+    def __init__(self, pool: Pool, journal: Journal, timeout_s: float) -> None:
+        self._pool, self._journal, self._timeout_s = pool, journal, timeout_s
+        self._stack = pool.briefing.stack.id
+        self._places = 0
+        self.results: dict[GemmShape, Result] = {}  # With those of earlier starts, whatever their source.
+        self.stale, self.unreadable = 0, journal.unreadable
+        for entry in journal.entries:
+            if entry["stack"] != self._stack or entry.get("format") != FORMAT:
+                self.stale += 1
+                continue
+            try:
+                self._recall(entry)
+            except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
+                self.unreadable += 1
+
+    async def run(
+        self, shapes: Sequence[GemmShape], top: int, budget_s: float | None, report: Callable[[int, GemmShape], None]
+    ) -> None:
+        """A shape that vLLM runs on a kernel of its own takes none of the `top` places."""
+        waiting, deadline, done = deque(shapes), time.monotonic() + (budget_s or math.inf), 0
+
+        async def work() -> None:
+            nonlocal done
+            while waiting and self._places < top:
+                shape = waiting.popleft()
+                if (is_new := shape not in self.results) and time.monotonic() > deadline:
+                    return
+                self._places += 1
+                if is_new:
+                    await self._tune(shape)
+                if self.results[shape].outcome == ELSEWHERE:
+                    self._places -= 1
+                else:
+                    done += 1
+                if is_new:
+                    report(done, shape)
+                    self._require_a_timing(after=HOPELESS_SHAPES)
+
+        await together(work() for _ in range(self._pool.gpus))
+        self._require_a_timing(after=1)
+        if not any(result.duel for result in self.results.values()):
+            why = "vLLM runs every shape on a kernel of its own" if self.results else "tune.budget_s ran out first"
+            raise RunFailure(f"Nothing was tuned: {why}.")
+
+    async def _tune(self, shape: GemmShape) -> None:
+        answer = await self._pool.call("tune", shape)
+        result = Result(failure=answer) if isinstance(answer, Failure) else answer
+        entry = {"tokens": shape.tokens, "config": result.row, "us": result.duel.us if result.duel else None}
+        entry |= {"stack": self._stack, "kernel": KERNEL, "format": FORMAT, "shape": shape._asdict()}
+        if result.rounds:
+            entry |= {"rounds": asdict(result.rounds), "default_is_wrong": result.default_is_wrong}
+        if result.failure:
+            entry |= {"failure": result.failure.kind, "detail": result.failure.detail, "timeout_s": self._timeout_s}
+        self._journal.append(entry)
+        self.results[shape] = result
+
+    def _recall(self, entry: dict[str, Any]) -> None:
+        """A shape that failed is not tried again, unless it hung and now has longer."""
+        if entry.get("failure") == "hung" and entry["timeout_s"] < self._timeout_s:
+            return
+        failure = Failure(entry["failure"], entry["detail"]) if "failure" in entry else None
+        rounds = Rounds(**entry["rounds"]) if "rounds" in entry else None
+        result = Result(entry["config"], rounds, entry.get("default_is_wrong", False), failure)
+        if result.outcome:  # Damaged rounds raise here.
+            self.results[GemmShape(**entry["shape"])] = result
+
+    def _require_a_timing(self, after: int) -> None:
+        failures = [result.failure for result in self.results.values() if result.failure]
+        if len(failures) >= after and {result.outcome for result in self.results.values()} <= {FAILED, ELSEWHERE}:
+            remedy = (
+                "raise tune.shape_timeout_s" if failures[0].kind == "hung" else "use a new run.dir once it is mended"
+            )
+            raise RunFailure(f"All {len(failures)} shapes failed, so {remedy}: {failures[0].detail}")
