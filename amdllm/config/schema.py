@@ -26,8 +26,16 @@ class Run:
 
 @dataclass
 class TunedPath:
+    enabled: bool = True
     packed_attention: bool = True
     fused_head: bool = True
+    fused_layers: bool = True
+    fused_optimizer: bool = True
+    shared_prompts: bool = True
+    skip_zero_gradients: bool = True
+    reuse_log_probs: bool = True
+    quick_start: bool = True
+    quick_steps: bool = True
 
 
 @dataclass

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.config.shipped import read_conf
+from amdllm.config.tuned_path import wanted_parts
 from amdllm.config.workarounds import Workaround, load_workarounds
 from amdllm.hardware.devices import family
 from amdllm.hardware.masks import MASKS
@@ -95,7 +96,7 @@ def add_own_variables(env: Environment, draft: Draft, site: Site, run_dir: Path)
     theirs = env.values().get("VERL_USE_EXTERNAL_MODULES", "").split(",")
     modules = ",".join(dict.fromkeys(filter(None, [PLUGIN, *theirs])))
     env.variables["VERL_USE_EXTERNAL_MODULES"] = Variable(modules, "amdllm")
-    tuned_path = ",".join(name for name, wanted in draft["tuned_path"].items() if wanted)
+    tuned_path = ",".join(wanted_parts(draft["tuned_path"]))
     env.force({"VERL_PLATFORM": VERL_PLATFORMS[family(site.platform)], "AMDLLM_TUNED_PATH": tuned_path}, "amdllm")
     env.offer({"TENSORBOARD_DIR": str(run_dir / "tensorboard"), "WANDB_DIR": str(run_dir)}, "amdllm")
     env.offer({"HF_UPDATE_DOWNLOAD_COUNTS": "0"}, "amdllm")  # `datasets` reports each local file type that it opens.

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from amdllm.config.tuned_path import wanted_parts
 from amdllm.models.size import ModelSize
 from amdllm.planning import parallel
 from amdllm.planning.batches import is_dynamic, passes, samples_in_pass, share_of
@@ -79,7 +80,7 @@ def _has_fused_head(draft: Draft, size: ModelSize) -> bool:
         return True
     needs_logits = draft["distillation.enabled"] or draft[f"{ACTOR}.calculate_sum_pi_squared"]
     is_covered = size.is_plain and draft[f"{MODEL}.use_remove_padding"] and sequence_shards(draft, ACTOR) == 1
-    return bool(draft["tuned_path.fused_head"] and is_covered and not needs_logits)
+    return bool("fused_head" in wanted_parts(draft["tuned_path"]) and is_covered and not needs_logits)
 
 
 def _fit(draft: Draft, load: Load) -> None:
