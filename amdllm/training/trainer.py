@@ -22,6 +22,7 @@ from amdllm.training.export import export_model
 from amdllm.training.inspection import inspect_workers
 from amdllm.training.reporting import Post, Stopped, reporting, send_pulses
 from amdllm.training.scoring import CountingSampler
+from amdllm.training.shortcuts.trainer import with_shortcuts
 from amdllm.training.staging import stage_models
 
 SAMPLER_POLL_S = 0.1  # verl's 2 s would be most of a small step.
@@ -38,7 +39,7 @@ def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[s
     tq.init(config.transfer_queue)
     try:
         post.send(Stage("loading the models"))
-        trainer = reporting(get_trainer_cls(config.trainer.v1.trainer_mode), post)(config=config)
+        trainer = reporting(with_shortcuts(get_trainer_cls(config.trainer.v1.trainer_mode)), post)(config=config)
         trainer.replay_buffer.poll_interval = SAMPLER_POLL_S
         trainer.replay_buffer.sample = CountingSampler(trainer.replay_buffer, config)
         trainer.init()
