@@ -5,27 +5,58 @@ returns the shape of the queries.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
-from itertools import pairwise
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding, scaled_dot_product_attention
 
-VARLEN_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Not yet in torch 2.11.
+VARLEN_ASKS_TO_SHARE = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Torch 2.11 leaves it to the kernel.
 
 
 @dataclass(frozen=True)
 class Packing:
+    """Each sequence's tokens are its queries. Its keys are the same tokens, after those of its prefix if it has one."""
+
     offsets: Tensor  # int32: where each sequence starts, then where the last one ends.
     longest: int
+    key_offsets: Tensor
+    most_keys: int
+    key_tokens: Tensor | None = None
 
     @classmethod
     def of(cls, offsets: Tensor) -> "Packing":
-        return cls(offsets.int(), int(offsets.diff().max()))
+        offsets, longest = offsets.int(), int(offsets.diff().max())
+        return cls(offsets, longest, offsets, longest)
+
+    @classmethod
+    def with_prefixes(cls, lengths: Sequence[int], prefixes: Sequence[int | None], device: torch.device) -> "Packing":
+        """A sequence continues the one whose number is its entry in `prefixes`."""
+        offsets = [0, *accumulate(lengths)]
+        own = torch.arange(offsets[-1]).split(list(lengths))
+        keys = [
+            tokens if prefix is None else torch.cat([own[prefix], tokens])
+            for tokens, prefix in zip(own, prefixes, strict=True)
+        ]
+        as_offsets = partial(torch.tensor, dtype=torch.int32, device=device)
+        key_offsets = as_offsets([0, *accumulate(map(len, keys))])
+        return cls(as_offsets(offsets), max(lengths), key_offsets, max(map(len, keys)), torch.cat(keys).to(device))
+
+    @property
+    def bounds(self) -> tuple[Tensor, Tensor, int, int]:
+        """As flash attention takes them. Its causal mask aligns a sequence's last query with its last key."""
+        return self.offsets, self.key_offsets, self.longest, self.most_keys
+
+    def for_each_sequence(self, *tensors: Tensor) -> list[Tensor]:
+        """Repeats a prefix's keys or values. Unlike an index, an embedding sums their gradients in a fixed order."""
+        if self.key_tokens is None:
+            return list(tensors)
+        return [embedding(self.key_tokens, tensor.flatten(1)).unflatten(1, tensor.shape[1:]) for tensor in tensors]
 
 
 # Query, key, value, packing, softmax scale, and the sliding window, which counts the token itself.
@@ -38,19 +69,22 @@ def backends_for(device: torch.device) -> dict[str, Attention]:
     if device.type != "cpu":
         if find_spec("flash_attn"):
             backends["flash-attn"] = _flash_attn
-        backends["PyTorch varlen"] = _torch_varlen
+        backends["PyTorch varlen"] = partial(_torch_varlen, shares_heads=True)
+        backends["PyTorch varlen with repeated heads"] = partial(_torch_varlen, shares_heads=False)
     return backends | {"PyTorch SDPA": _padded_sdpa}
 
 
 def reference_attention(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None
 ) -> Tensor:
-    key, value = _unshare_heads(query, key, value)
+    key, value = _unshare_heads(query, *packing.for_each_sequence(key, value))
+    lengths, key_counts = packing.offsets.diff().tolist(), packing.key_offsets.diff().tolist()
     outputs = []
-    for start, end in pairwise(packing.offsets.tolist()):
-        scores = torch.einsum("qhd,khd->hqk", query[start:end], key[start:end]) * scale
-        scores = scores.masked_fill(~_visible(end - start, window, query.device), -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[start:end]))
+    for queries, keys, values in zip(query.split(lengths), key.split(key_counts), value.split(key_counts), strict=True):
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
+        positions = torch.arange(len(keys) - len(queries), len(keys), device=query.device)
+        scores = scores.masked_fill(~_visible(positions, len(keys), window), -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
     return torch.cat(outputs)
 
 
@@ -59,22 +93,21 @@ def _flash_attn(
 ) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    bounds = (packing.offsets, packing.offsets, packing.longest, packing.longest)
-    span = (window - 1, 0) if window else (-1, -1)
-    return flash_attn_varlen_func(query, key, value, *bounds, softmax_scale=scale, causal=True, window_size=span)
+    key, value = packing.for_each_sequence(key, value)
+    options = {"softmax_scale": scale, "causal": True, "window_size": (window - 1, 0) if window else (-1, -1)}
+    return flash_attn_varlen_func(query, key, value, *packing.bounds, **options)
 
 
 def _torch_varlen(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None, shares_heads: bool
 ) -> Tensor:
+    key, value = packing.for_each_sequence(key, value)
     options: dict = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
-    if VARLEN_SHARES_HEADS:
-        options["enable_gqa"] = True
-    else:
+    if not shares_heads:
         key, value = _unshare_heads(query, key, value)
-    output = varlen_attn(
-        query, key, value, packing.offsets, packing.offsets, packing.longest, packing.longest, **options
-    )
+    elif VARLEN_ASKS_TO_SHARE:
+        options["enable_gqa"] = True
+    output = varlen_attn(query, key, value, *packing.bounds, **options)
     assert isinstance(output, Tensor), "no auxiliary output was requested"
     return output
 
@@ -83,15 +116,21 @@ def _padded_sdpa(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None
 ) -> Tensor:
     """Pad on the right, where a causal mask hides the padding, for this one operation only."""
-    real = torch.arange(packing.longest, device=query.device) < packing.offsets.diff()[:, None]
+    lengths, key_counts = packing.offsets.diff()[:, None], packing.key_offsets.diff()[:, None]
+    columns = torch.arange(packing.most_keys, device=query.device)
+    rows = columns[: packing.longest]
 
-    def pad(packed: Tensor) -> Tensor:
+    def pad(packed: Tensor, real: Tensor) -> Tensor:
         return packed.new_zeros(*real.shape, *packed.shape[1:]).index_put((real,), packed).transpose(1, 2)
 
-    key, value = _unshare_heads(query, key, value)
-    mask = _visible(packing.longest, window, query.device) if window else None
-    output = scaled_dot_product_attention(pad(query), pad(key), pad(value), mask, is_causal=not window, scale=scale)
-    return output.transpose(1, 2)[real]
+    key, value = _unshare_heads(query, *packing.for_each_sequence(key, value))
+    padded = pad(query, rows < lengths), pad(key, columns < key_counts), pad(value, columns < key_counts)
+    mask = None
+    if window or packing.key_tokens is not None:
+        positions = (rows + key_counts - lengths).clamp(max=packing.most_keys - 1)
+        mask = _visible(positions, packing.most_keys, window)[:, None]
+    output = scaled_dot_product_attention(*padded, attn_mask=mask, is_causal=mask is None, scale=scale)
+    return output.transpose(1, 2)[rows < lengths]
 
 
 def _unshare_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,6 +138,6 @@ def _unshare_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, T
     return key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 
 
-def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
-    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-    return causal.triu(1 - window) if window else causal
+def _visible(positions: Tensor, keys: int, window: int | None) -> Tensor:
+    behind = positions[..., None] - torch.arange(keys, device=positions.device)
+    return (behind >= 0) & (behind < (window or keys))

@@ -5,10 +5,12 @@ Compiling for a GPU proves no numerics, so every worker does this before it trus
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from amdllm.kernels import layers
 from amdllm.kernels.attention import Attention, Packing, reference_attention
 from amdllm.kernels.head import Passes, fused_head, reference_head
 
@@ -38,9 +40,18 @@ def check_head(passes: Passes, width: int, dtype: torch.dtype, device: torch.dev
 
 
 def check_attention(
-    attention: Attention, heads: int, kv_heads: int, width: int, sliding: bool, dtype: torch.dtype, device: torch.device
+    attention: Attention,
+    heads: int,
+    kv_heads: int,
+    width: int,
+    sliding: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    with_prefixes: bool = False,
 ) -> None:
     packing = Packing.of(torch.tensor([0, 1, 40, 190, 200], device=device))
+    if with_prefixes:
+        packing = Packing.with_prefixes([140, 3, 1, 39, 10, 7], [None, None, 0, 0, 1, None], device)
     random = torch.Generator().manual_seed(0)
     inputs = [torch.randn(200, n, width, generator=random).to(device, dtype) for n in (heads, kv_heads, kv_heads)]
 
@@ -49,6 +60,23 @@ def check_attention(
 
     for window in (None, 5) if sliding else (None,):
         _require_agreement(bind(attention, window), bind(reference_attention, window), inputs)
+
+
+def check_layers(hidden: int, heads: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
+    random = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=random).to(device, dtype)
+
+    def compare(operation: Callable[..., Tensor], reference: Callable[..., Tensor], *inputs: Tensor) -> None:
+        _require_agreement(lambda *inputs: [operation(*inputs)], lambda *inputs: [reference(*inputs)], inputs)
+
+    angles = draw(37, width // 2).repeat(1, 2)
+    turn = {"cos": angles.cos(), "sin": angles.sin()}
+    compare(partial(layers.rotary, **turn), partial(layers.reference_rotary, **turn), draw(37, heads, width))
+    compare(layers.swiglu, layers.reference_swiglu, draw(37, 501), draw(37, 501))
+    norm, reference_norm = partial(layers.rms_norm, epsilon=0.1), partial(layers.reference_rms_norm, epsilon=0.1)
+    compare(norm, reference_norm, draw(37, hidden), draw(hidden))
 
 
 def relative_errors(operation: Operation, reference: Operation, inputs: Sequence[Tensor]) -> list[float]:

@@ -11,23 +11,29 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from amdllm.kernels import head_triton
+from amdllm.kernels import head_triton, layers_triton
+
+# Any other argument points to values of the model's type.
+TYPES = {"labels": "*i64", "scales": "*fp32", "state": "*fp32", "direction": "fp32"}
+TYPES |= dict.fromkeys(("tokens", "width", "rows", "heads"), "i32")
 
 
-def compile_kernel(kernel, architecture, dtype, aligned):
-    pointers = {"logits": f"*{dtype}", "labels": "*i64", "scales": "*fp32", "state": "*fp32"}
-    signature = pointers | {"tokens": "i32", "width": "i32", "BLOCK": "constexpr"}
-    # As at a launch: pointers are always aligned, and the width is when the vocabulary is a multiple of 16.
-    divisible = [*pointers, "width"] if aligned else pointers
+def compile_kernel(module, kernel, architecture, dtype, aligned):
+    known = {"BLOCK": module.BLOCK} | layers_triton.rotary_tile(128 if aligned else 80)
+    constants = {name: known[name] for name in kernel.arg_names if name in known}
+    signature = {name: "constexpr" if name in known else TYPES.get(name, f"*{dtype}") for name in kernel.arg_names}
+    # As at a launch: pointers are always aligned, and the width is when it is a multiple of 16.
+    divisible = [name for name, kind in signature.items() if kind.startswith("*") or (aligned and name == "width")]
     attributes = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in divisible}
-    source = ASTSource(kernel, signature, {"BLOCK": head_triton.BLOCK}, attributes)
-    compiled = triton.compile(source, GPUTarget("hip", architecture, 64), {"num_warps": head_triton.NUM_WARPS})
+    source = ASTSource(kernel, signature, constants, attributes)
+    compiled = triton.compile(source, GPUTarget("hip", architecture, 64), {"num_warps": module.NUM_WARPS})
     counts = ("vgpr_count", "vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size")
     usage = {name: int(re.search(rf"\.{name}:\s+(\d+)", compiled.asm["amdgcn"])[1]) for name in counts}
     return {"kernel": kernel.__name__, "architecture": architecture, "lds_bytes": compiled.metadata.shared, **usage}
 
 
 if __name__ == "__main__":
-    kernels = [value for value in vars(head_triton).values() if isinstance(value, triton.JITFunction)]
+    members = ((module, member) for module in (head_triton, layers_triton) for member in vars(module).values())
+    kernels = [(module, member) for module, member in members if isinstance(member, triton.JITFunction)]
     cases = itertools.product(kernels, ["gfx942", "gfx950"], ["bf16", "fp16", "fp32"], [True, False])
-    print(json.dumps([compile_kernel(*case) for case in cases]))
+    print(json.dumps([compile_kernel(*kernel, *case) for kernel, *case in cases]))

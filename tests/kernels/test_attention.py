@@ -24,7 +24,25 @@ def test_every_backend_matches_float64_with_and_without_a_window(heads, kv_heads
     backends = backends_for(device)
     assert ("PyTorch varlen" in backends) == (device.type == "cuda")
     for backend in backends.values():
-        check_attention(backend, heads, kv_heads, width, True, torch.bfloat16, device)
+        for with_prefixes in (False, True):
+            check_attention(backend, heads, kv_heads, width, True, torch.bfloat16, device, with_prefixes)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_shared_prefix_gives_what_a_copy_for_each_sequence_would(window):
+    tensors = torch.randn(3, 9, 2, 8)
+    packing = Packing.with_prefixes([4, 2, 3], [None, 0, 0], torch.device("cpu"))
+    copied = [0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 6, 7, 8]
+    expected = reference_attention(*tensors[:, copied], Packing.of(torch.tensor([0, 6, 13])), 0.3, window)
+    torch.testing.assert_close(reference_attention(*tensors, packing, 0.3, window)[copied], expected)
+
+
+def test_the_check_rejects_attention_that_ignores_a_prefix():
+    def forgetful(query, key, value, packing, scale, window):
+        return reference_attention(query, key, value, Packing.of(packing.offsets), scale, window)
+
+    with pytest.raises(MismatchError):
+        check_attention(forgetful, 2, 2, 16, False, torch.float32, torch.device("cpu"), with_prefixes=True)
 
 
 def test_the_check_rejects_attention_that_leaks_between_sequences():

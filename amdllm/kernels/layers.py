@@ -1,0 +1,64 @@
+"""What a decoder layer does between its GEMMs, in one pass over memory each where transformers takes up to eight."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """PyTorch's own kernel."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return functional.rms_norm(hidden, weight.shape, weight, epsilon)
+
+
+def reference_rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return weight * hidden / (hidden.square().mean(-1, keepdim=True) + epsilon).sqrt()
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return _Swiglu.apply(gate.contiguous(), up.contiguous())
+
+
+def reference_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return gate * gate.sigmoid() * up
+
+
+def rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`heads` is [tokens, heads, width]. `cos` and `sin` are [tokens, width], with both halves alike."""
+    return _Rotary.apply(heads.contiguous(), cos.contiguous(), sin.contiguous())
+
+
+def reference_rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    return heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+
+def _triton() -> Any:
+    """A machine without a GPU need not have it."""
+    from amdllm.kernels import layers_triton
+
+    return layers_triton
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return _triton().swiglu(gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor]:
+        return _triton().swiglu_gradients(*ctx.saved_tensors, d_output.contiguous())
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _triton().rotate(heads, cos, sin, direction=1.0)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None, None]:
+        return _triton().rotate(d_output.contiguous(), *ctx.saved_tensors, direction=-1.0), None, None
