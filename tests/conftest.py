@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from amdllm.config.schema import TunedPath
+from amdllm.config.tuned_path import wanted_parts
 from tests.support.commands import SHELL
 from tests.support.inputs import scratch
 from tests.support.samples import samples_folder
@@ -16,7 +18,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["AMDLLM_CACHE"] = str(scratch() / "cache")
     SHELL.update(os.environ)
-    os.environ["AMDLLM_TUNED_PATH"] = "packed_attention,fused_head"
+    os.environ["AMDLLM_TUNED_PATH"] = ",".join(wanted_parts(vars(TunedPath())))
     if not config.getoption("--gpu"):
         os.environ.update(TRITON_INTERPRET="1", VERL_PLATFORM="cpu", VERL_USE_EXTERNAL_MODULES="amdllm.training.plugin")
 

@@ -46,7 +46,7 @@ class Progress:
         for notice in dict.fromkeys(notice for _, engine in engines for notice in engine["notices"]):
             self._bar.notice(notice)
         if path := dict(engines).get("policy", {}).get("path"):
-            self._console.print(f"attention: {path['attention']}; head: {path['head']}")
+            self._console.print("; ".join(f"{part}: {choice}" for part, choice in path.items()))
         if ready.step:
             self._console.print(f"resumed from step {ready.step}")
 

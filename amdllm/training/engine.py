@@ -1,7 +1,8 @@
-"""verl's FSDP engines with the tuned path: packed attention, and a fused head on response tokens only."""
+"""verl's FSDP engines with the tuned path. Each part is checked on the device, and gives way to verl's own."""
 
-import os
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -15,17 +16,22 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
+from amdllm.config.tuned_path import is_wanted
 from amdllm.kernels.attention import Attention, Packing, backends_for
-from amdllm.kernels.checks import check_attention, check_head
+from amdllm.kernels.checks import check_attention, check_head, check_layers
 from amdllm.kernels.head import Passes, passes_for
 from amdllm.problems import first_line
-from amdllm.training import internals, tuned_model
+from amdllm.training import internals, tuned_layers, tuned_model
+from amdllm.training.shortcuts import losses
+from amdllm.training.shortcuts.engine import OwnMicroBatches
+from amdllm.training.shortcuts.prompts import samples_of, share_prompts
 from amdllm.training.tuned_model import Targets
 
 
-class PackedAttention(FSDPEngineWithLMHead):
+class TunedEngine(FSDPEngineWithLMHead):
     """What the policy and the critic share. `path` and `notices` say what was chosen, and why."""
 
+    optimizer_config: Any
     packing: Packing  # Of the micro-batch in hand.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -41,18 +47,44 @@ class PackedAttention(FSDPEngineWithLMHead):
         chosen_by_user = self.model_config.override_config.get("attn_implementation")
         implementation = chosen_by_user or self.choose_attention()
         self.path["attention"] = chosen_by_user or self.path["attention"]
+        self.choose_optimizer()
         torch.manual_seed(self.engine_config.seed)  # verl would start a critic's head and any adapter unseeded.
         with internals.attention_implementation(self.model_config.hf_config, implementation):
             super().initialize()
         if self.attention:
             tuned_model.pack_attention(self.module, self.attention, lambda: self.packing)
+            self.choose_layers()
+
+    def choose_optimizer(self) -> None:
+        on_host = self.device.type == "cpu" or self.engine_config.offload_policy
+        if self.engine_config.forward_only or on_host or not is_wanted("fused_optimizer"):
+            return
+        config, given = self.optimizer_config, {**(self.optimizer_config.override_optimizer_config or {})}
+        is_adamw = (config.optimizer_impl, config.optimizer) == ("torch.optim", "AdamW")
+        if is_adamw and given.keys().isdisjoint({"fused", "foreach"}):
+            self.optimizer_config = replace(config, override_optimizer_config=given | {"fused": True})
+            self.path["optimizer"] = "fused"
+
+    def choose_layers(self) -> None:
+        if self.device.type == "cpu" or self.model_config.use_liger or not self.may_use("fused_layers"):
+            return
+        heads, _, width, *_ = self.attention_shape()
+        hidden = self.model_config.hf_config.hidden_size
+        if self.passes_everywhere(
+            "The fused layers", partial(check_layers, hidden, heads, width, self.dtype, self.device)
+        ):
+            tuned_layers.fuse_layers(self.module)
+            self.path["layers"] = "fused"
+
+    def attention_shape(self) -> tuple[int, int, int, bool, torch.dtype, torch.device]:
+        config = self.model_config.hf_config
+        heads, sliding = config.num_attention_heads, bool(getattr(config, "sliding_window", None))
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return heads, config.num_key_value_heads, width, sliding, self.dtype, self.device
 
     def choose_attention(self) -> str:
         if self.may_use("packed_attention"):
-            config = self.model_config.hf_config
-            heads, sliding = config.num_attention_heads, bool(getattr(config, "sliding_window", None))
-            width = getattr(config, "head_dim", None) or config.hidden_size // heads
-            shape = (heads, config.num_key_value_heads, width, sliding, self.dtype, self.device)
+            shape = self.attention_shape()
             for name, backend in backends_for(self.device).items():
                 if self.passes_everywhere(f"{name} attention", partial(check_attention, backend, *shape)):
                     self.attention, self.path["attention"] = backend, f"packed, {name}"
@@ -66,7 +98,7 @@ class PackedAttention(FSDPEngineWithLMHead):
         return "sdpa"
 
     def may_use(self, feature: str) -> bool:
-        if feature not in os.environ.get("AMDLLM_TUNED_PATH", "").split(","):
+        if not is_wanted(feature):
             return False
         if self.use_ulysses_sp:
             reason: str | None = "it does not cover Ulysses sequence parallelism"
@@ -93,6 +125,10 @@ class PackedAttention(FSDPEngineWithLMHead):
                 return False
         return True
 
+    def forward_backward_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with tuned_layers.fused_rotary(self.model_config.hf_config) if "layers" in self.path else nullcontext():
+            return super().forward_backward_batch(*args, **kwargs)
+
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict, dict]:
         if self.must_pad:
             tu.assign_non_tensor(micro_batch, use_remove_padding=False)
@@ -110,16 +146,26 @@ on_gpus = partial(EngineRegistry.register, backend=["fsdp", "fsdp2"], device="cu
 
 
 @on_gpus(model_type="value_model")
-class CriticEngine(PackedAttention, FSDPEngineWithValueHead):
+class CriticEngine(TunedEngine, FSDPEngineWithValueHead):
     pass
 
 
 @on_gpus(model_type="language_model")
-class PolicyEngine(PackedAttention):
+class PolicyEngine(TunedEngine, OwnMicroBatches):
     passes: Passes | None = None
 
     def initialize(self) -> None:
         super().initialize()
+        self.choose_head()
+        if self.passes and self.attention and is_wanted("shared_prompts") and not self.pad_to_length:
+            check = partial(check_attention, self.attention, *self.attention_shape(), with_prefixes=True)
+            if self.passes_everywhere("Attention to a shared prompt", check):
+                self.path["prompts"] = "shared"
+
+    def shares_prompts_of(self, batch: TensorDict) -> bool:
+        return "prompts" in self.path and not _needs_logits(batch)
+
+    def choose_head(self) -> None:
         self.path["head"] = "verl"
         if self.model_config.use_fused_kernels or not self.may_use("fused_head"):
             return
@@ -135,11 +181,13 @@ class PolicyEngine(PackedAttention):
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict, dict]:
         inputs, output_args = super().prepare_model_inputs(micro_batch)
-        needs_logits = _asks(micro_batch, "distillation_use_topk") or _asks(micro_batch, "calculate_sum_pi_squared")
-        if self.passes and not needs_logits:
+        if self.passes and not _needs_logits(micro_batch):
             positions = _response_positions(micro_batch)
             labels, temperature = output_args["input_ids_rmpad_rolled"], output_args["temperature_rmpad"]
             targets = Targets(positions, labels[positions], temperature[positions])
+            if self.shares_prompts_of(micro_batch) and (shared := share_prompts(samples_of(micro_batch), self.device)):
+                inputs |= {name: inputs[name][:, shared.tokens] for name in ("input_ids", "position_ids")}
+                self.packing, targets = shared.packing, replace(targets, positions=shared.predicting)
             inputs["score"] = tuned_model.score_with(self.passes, targets, self.model_config.hf_config)
             output_args["positions"] = positions
         return inputs, output_args
@@ -147,19 +195,34 @@ class PolicyEngine(PackedAttention):
     def prepare_model_outputs(
         self, output: Any, output_args: dict, micro_batch: TensorDict, logits_processor_func: Callable | None
     ) -> dict:
-        if "positions" not in output_args:
-            return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
-        input_ids = micro_batch["input_ids"]
-
-        def for_every_token(values: torch.Tensor) -> torch.Tensor:
-            spread = values.new_zeros(len(input_ids.values())).index_copy(0, output_args["positions"], values)
-            return torch.nested.nested_tensor_from_jagged(spread, input_ids.offsets())
-
-        log_probs, entropy = output
-        outputs = {"log_probs": for_every_token(log_probs)}
-        if _asks(micro_batch, "calculate_entropy"):
-            outputs["entropy"] = for_every_token(entropy)
+        if "positions" in output_args:
+            outputs = _for_every_token(output, output_args["positions"], micro_batch)
+        else:
+            outputs = super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
+        is_update = torch.is_grad_enabled() and "old_log_probs" in micro_batch and "log_probs" in outputs
+        if is_update and is_wanted("reuse_log_probs"):
+            losses.score_the_unscored(micro_batch, outputs["log_probs"].values()[_response_positions(micro_batch)])
         return outputs
+
+
+def _for_every_token(
+    scores: tuple[torch.Tensor, torch.Tensor], positions: torch.Tensor, micro_batch: TensorDict
+) -> dict:
+    input_ids = micro_batch["input_ids"]
+
+    def spread(values: torch.Tensor) -> torch.Tensor:
+        everywhere = values.new_zeros(len(input_ids.values())).index_copy(0, positions, values)
+        return torch.nested.nested_tensor_from_jagged(everywhere, input_ids.offsets())
+
+    log_probs, entropy = scores
+    outputs = {"log_probs": spread(log_probs)}
+    if _asks(micro_batch, "calculate_entropy"):
+        outputs["entropy"] = spread(entropy)
+    return outputs
+
+
+def _needs_logits(batch: TensorDict) -> bool:
+    return _asks(batch, "distillation_use_topk") or _asks(batch, "calculate_sum_pi_squared")
 
 
 def _asks(micro_batch: TensorDict, flag: str) -> bool:

@@ -27,7 +27,7 @@ Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 class Targets:
     """The packed positions that predict a response token, with that token and its temperature."""
 
-    positions: Tensor
+    positions: Tensor | slice
     labels: Tensor
     temperature: Tensor
 
@@ -56,7 +56,9 @@ def pack_attention(wrapped: nn.Module, attention: Attention, current_packing: Ca
 def score_with(passes: Passes, targets: Targets, config: PretrainedConfig) -> Score:
     """The `score` argument for the forward pass of a model given to `fuse_head`."""
     scale = 1 / (targets.temperature.clamp(min=1e-8) * getattr(config, "logits_scaling", 1.0))
-    return lambda hidden, weight: fused_head(hidden[0, targets.positions], weight, targets.labels, scale, passes)
+    return lambda hidden, weight: fused_head(
+        hidden.squeeze(0)[targets.positions], weight, targets.labels, scale, passes
+    )
 
 
 def fuse_head(wrapped: nn.Module) -> bool:
@@ -99,7 +101,7 @@ def _packed_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     # Under autocast, the rotary embedding can leave queries and keys in float32.
-    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     return attend(query, key, value, scaling, sliding_window)[None], None
 
 

@@ -26,6 +26,8 @@ def test_the_tuned_path_trains_as_verls_own_does(tied, strategy, dtype, assert_n
     assert tuned.path["attention"].startswith("packed")
     assert ("SDPA" in tuned.path["attention"]) == (device.type == "cpu"), tuned.notices
     assert stock.path["attention"].startswith("verl") and stock.path["head"] == "verl"
+    assert tuned.path["prompts"] == "shared" and stock.path.keys() == {"attention", "head"}
+    assert ("layers" in tuned.path) == ("optimizer" in tuned.path) == (device.type != "cpu")
     assert tuned.notices == stock.notices == []
     before = infer(stock)
     for name, values in infer(tuned).items():

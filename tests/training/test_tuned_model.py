@@ -3,7 +3,7 @@ import torch
 
 from amdllm.kernels.attention import Packing, backends_for
 from amdllm.kernels.head import passes_for
-from amdllm.training import tuned_model
+from amdllm.training import tuned_layers, tuned_model
 from tests.support.models import VOCABULARY, random_model
 
 CPU = torch.device("cpu")
@@ -22,13 +22,15 @@ def plain_scores(model, sequences):
 def tuned_scores(model, sequences):
     model.config._attn_implementation = tuned_model.PACKED_ATTENTION
     assert tuned_model.fuse_head(model)
+    tuned_layers.fuse_layers(model)
     tokens, offsets = torch.cat(sequences), torch.tensor([0, *LENGTHS]).cumsum(0)
     position_ids = torch.cat([torch.arange(length) for length in LENGTHS])
     positions = position_ids.roll(-1).nonzero()[:, 0]
     targets = tuned_model.Targets(positions, tokens[positions + 1], torch.full((len(positions),), TEMPERATURE))
     tuned_model.pack_attention(model, backends_for(CPU)["PyTorch SDPA"], lambda: Packing.of(offsets))
     score = tuned_model.score_with(passes_for(CPU), targets, model.config)
-    return torch.stack(model(tokens[None], position_ids=position_ids[None], use_cache=False, score=score))
+    with tuned_layers.fused_rotary(model.config):
+        return torch.stack(model(tokens[None], position_ids=position_ids[None], use_cache=False, score=score))
 
 
 @pytest.mark.parametrize("architecture", tuned_model.ARCHITECTURES)
@@ -43,6 +45,16 @@ def test_each_listed_architecture_gives_transformers_own_values_and_gradients(ar
         scores = scores_of(model, sequences)
         results.append([scores, *torch.autograd.grad(scores, list(model.parameters()), upstream)])
     torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=1e-4)
+
+
+def test_the_fused_layers_are_the_ones_that_run():
+    scores = tuned_scores(random_model("qwen2"), [torch.randint(2, VOCABULARY, (length,)) for length in LENGTHS])
+    nodes, waiting = set(), [scores.grad_fn]
+    while waiting:
+        nodes.add(node := waiting.pop())
+        waiting += [parent for parent, _ in node.next_functions if parent and parent not in nodes]
+    names = [node.name() for node in nodes]
+    assert (names.count("_SwigluBackward"), names.count("_RotaryBackward")) == (2, 4)
 
 
 def test_fusing_leaves_the_plain_forward_and_the_parameters_alone():

@@ -1,0 +1,74 @@
+"""The engine's side: micro-batches that keep a prompt's answers together and leave out samples with no gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from verl.utils import tensordict_utils as tu
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+
+from amdllm.config.tuned_path import is_wanted
+from amdllm.training.shortcuts import internals, losses
+from amdllm.training.shortcuts.micro_batches import Budget, split
+from amdllm.training.shortcuts.prompts import samples_of
+
+PARTS = ("shared_prompts", "skip_zero_gradients", "reuse_log_probs")
+SAVED_WIDTHS = 8  # A layer keeps at least this many hidden sizes of a token for the backward pass.
+
+
+class OwnMicroBatches(FSDPEngineWithLMHead):
+    device: torch.device
+    shares_prompts_of: Callable[[TensorDict], bool]
+
+    def forward_backward_batch(
+        self, data: TensorDict, loss_function: Callable | None, forward_only: bool = False
+    ) -> Any:
+        actor = losses.config_of(loss_function)
+        any_split_will_do = losses.is_sum_over_samples(actor) if actor else loss_function is None
+        is_bound = self.use_ulysses_sp or _setting(data, "force_group_size", 1) > 1
+        if is_bound or not any_split_will_do or not any(map(is_wanted, PARTS)):
+            return super().forward_backward_batch(data, loss_function, forward_only)
+
+        idle: set[int] = set()
+        needs_every_row = forward_only or _setting(data, "return_model_output") or _setting(data, "calculate_entropy")
+        if is_wanted("skip_zero_gradients") and not needs_every_row and losses.follows_advantage_alone(actor):
+            idle = losses.rows_without_advantage(data)
+        samples = samples_of(data)
+        rows = split(samples, idle, self._budget(data), self._most_of_any_rank)
+        data = data.copy()
+        tu.assign_non_tensor(data, use_dynamic_bsz=True)  # Only then does verl put the outputs back in order.
+        with internals.micro_batches_from(
+            lambda data: ([tu.index_select_tensor_dict(data, run) for run in rows], rows)
+        ):
+            outputs = super().forward_backward_batch(data, loss_function, forward_only)
+        if idle:
+            lengths = [sample.answer_tokens for sample in samples]
+            _count_as_unclipped(outputs["metrics"], sum(lengths[row] for run in rows for row in run) / sum(lengths))
+        return outputs
+
+    def _budget(self, data: TensorDict) -> Budget:
+        if not _setting(data, "use_dynamic_bsz", True):
+            return Budget(data["micro_batch_size_per_gpu"], in_tokens=False)
+        repeat_share = 1.0
+        if self.shares_prompts_of(data):  # A repeated stem costs the memory of its keys and values.
+            config = self.model_config.hf_config
+            repeat_share = 2 * config.num_key_value_heads / config.num_attention_heads / SAVED_WIDTHS
+        return Budget(data["max_token_len_per_gpu"], in_tokens=True, repeat_share=repeat_share)
+
+    def _most_of_any_rank(self, count: int) -> int:
+        most = torch.tensor(count, device=self.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX, self.get_data_parallel_group())
+        return int(most)
+
+
+def _setting(data: TensorDict, name: str, default: Any = None) -> Any:
+    return tu.get_non_tensor_data(data, name, default)
+
+
+def _count_as_unclipped(metrics: dict[str, Any], share_run: float) -> None:
+    """verl's fractions are of all tokens, and one without an advantage is never clipped."""
+    for name, metric in metrics.items():
+        if "clipfrac" in name:
+            metric.values = [value * share_run for value in metric.values]

@@ -1,0 +1,162 @@
+"""A step of verl's trainer after generation, through its real workers, with a dict in place of its queue and of Ray.
+
+Every rank runs the trainer's side as well, and they agree on it. As a script, it is one rank of several:
+
+    python -m tests.support.steps FOLDER RANK RANKS CASE...
+"""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.utils import tensordict_utils as tu
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.config import HFModelConfig, TrainingWorkerConfig
+from verl.workers.engine_workers import TrainingWorker
+from verl.workers.utils.losses import ppo_loss
+
+from amdllm.training.shortcuts.trainer import with_shortcuts
+from tests.support.models import VOCABULARY
+from tests.support.plans import composed, spelt_out
+
+GROUPS, ANSWERS = 8, 3
+JOB = f"""
+    algorithm.adv_estimator=grpo rollout.n={ANSWERS} rollout.temperature=0.8 rollout.calculate_log_probs=true
+    actor.ppo_mini_batch_size=4 actor.use_dynamic_bsz=true actor.ppo_max_token_len_per_gpu=90
+    actor.optim.optimizer=SGD actor.optim.lr=0.5 actor.optim.total_training_steps=1
+    actor.fsdp_config.use_torch_compile=false
+"""
+
+
+class Queue:
+    def __init__(self, samples):
+        self.rows = {key: dict(sample) for key, sample in samples.items()}
+
+    def meta(self, keys):
+        lengths = [(len(self.rows[key]["prompts"]), len(self.rows[key]["responses"])) for key in keys]
+        tags = [
+            {"prompt_len": prompt, "response_len": answer, "seq_len": prompt + answer} for prompt, answer in lengths
+        ]
+        return KVBatchMeta(keys=list(keys), tags=tags, partition_id="train")
+
+    def kv_batch_get(self, keys, partition_id="train", select_fields=None):
+        rows = [self.rows[key] for key in keys]
+        names = [name for name in select_fields or rows[0] if all(name in row for row in rows)]
+        columns = {name: [row[name] for row in rows] for name in names}
+        nest = partial(torch.nested.as_nested_tensor, layout=torch.jagged)
+        return tu.get_tensordict({name: values if name == "uid" else nest(values) for name, values in columns.items()})
+
+    def kv_batch_put(self, keys, partition_id, fields):
+        for name, column in fields.items():
+            for key, value in zip(keys, column.unbind(), strict=True):
+                self.rows[key][name] = value.clone()
+        return self.meta(keys)
+
+
+class Ranks:
+    """`gradients` has those of each optimizer step, and `tokens` counts what the model was given."""
+
+    def __init__(self, folder, config, queue):
+        actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
+        engine, self.queue, self.world_size = actor.engine, queue, dist.get_world_size()
+        engine.use_dynamic_bsz = actor.use_dynamic_bsz
+        engine.max_token_len_per_gpu = engine.infer_max_token_len_per_gpu = actor.ppo_max_token_len_per_gpu
+        engine.micro_batch_size_per_gpu = engine.infer_micro_batch_size_per_gpu = actor.ppo_micro_batch_size_per_gpu
+        parts = {"engine_config": engine, "optimizer_config": actor.optim, "checkpoint_config": actor.checkpoint}
+        parts |= {"model_type": "language_model", "model_config": HFModelConfig(path=str(folder))}
+        place = {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(self.world_size), "MASTER_ADDR": "", "MASTER_PORT": ""}
+        with mock.patch.dict(os.environ, place), mock.patch("verl.workers.engine_workers.set_numa_affinity"):
+            self.worker = TrainingWorker(TrainingWorkerConfig(**parts))
+        self.worker.reset()
+        self.worker.set_loss_fn(partial(ppo_loss, config=actor))
+        self._dispatch_info = {"actor": list(range(self.world_size))}
+        self.gradients, self.tokens = [], 0
+        self.worker.engine.optimizer.register_step_pre_hook(self._note_gradients)
+        self.worker.engine.module.register_forward_pre_hook(self._count_tokens, with_kwargs=True)
+
+    def compute_log_prob(self, batch):
+        keys, data = self._own_share(batch)
+        output = self.worker.infer_batch(data)
+        shares = [None] * self.world_size
+        dist.all_gather_object(shares, (keys, {name: output[name].unbind() for name in ("log_probs", "entropy")}))
+        for keys, columns in shares:
+            for index, key in enumerate(keys):
+                self.queue.rows[key] |= {name: column[index] for name, column in columns.items()}
+        return batch
+
+    def update_actor(self, batch):
+        return self.worker.train_mini_batch(self._own_share(batch)[1])
+
+    def _own_share(self, batch):
+        keys = batch.chunk(self.world_size)[dist.get_rank()].keys
+        data = self.queue.kv_batch_get(keys)
+        tu.assign_non_tensor(data, **batch.extra_info)
+        return keys, data
+
+    def _note_gradients(self, optimizer, *_):
+        gradients = [parameter.grad for parameter in optimizer.param_groups[0]["params"]]
+        self.gradients.append([getattr(each, "full_tensor", each.clone)().cpu() for each in gradients])
+
+    def _count_tokens(self, _, args, inputs):
+        self.tokens += inputs["input_ids"].numel()
+
+
+def samples(idle_groups):
+    """In the order of their lengths, as they would end. One prompt is a single token, and so is one answer."""
+    random, made = torch.Generator().manual_seed(0), {}
+    for group in range(GROUPS):
+        prompt = torch.randint(2, VOCABULARY, (1 + 5 * group,), generator=random)
+        for answer in range(ANSWERS):
+            response = torch.randint(2, VOCABULARY, (1 + (7 * group + 11 * answer) % 19,), generator=random)
+            mask, scores = torch.ones_like(response), torch.zeros(len(response))
+            mask[2:4] = answer % 2  # As a tool's output is.
+            scores[-1] = 1 if group in idle_groups else answer
+            made[f"prompt{group}_{answer}_0"] = {
+                "uid": f"prompt{group}", "prompts": prompt, "responses": response,
+                "input_ids": torch.cat([prompt, response]), "position_ids": torch.arange(len(prompt) + len(response)),
+                "response_mask": mask, "loss_mask": mask, "rm_scores": scores,
+                "rollout_log_probs": -6 + torch.rand(len(response), generator=random),
+                "ref_log_prob": -6 + torch.rand(len(response), generator=random),
+            }  # fmt: skip
+    return dict(sorted(made.items(), key=lambda item: len(item[1]["responses"])))
+
+
+def run_step(folder, words, idle_groups, order=None):
+    """On the tuned path. Given the `order` that this chose, on verl's."""
+    config, queue, metrics = composed(*spelt_out(f"{JOB} {words}")).config, Queue(samples(idle_groups)), {}
+    trainer = object.__new__(PPOTrainerSync if order else with_shortcuts(PPOTrainerSync))
+    vars(trainer).update(config=config, global_steps=1, use_critic=False, tokenizer=SimpleNamespace(eos_token_id=1))
+    with (
+        mock.patch.dict(os.environ, {"AMDLLM_TUNED_PATH": ""} if order else {}),
+        mock.patch.multiple("transfer_queue", kv_batch_get=queue.kv_batch_get, kv_batch_put=queue.kv_batch_put),
+    ):
+        ranks = trainer.actor_rollout_wg = Ranks(folder, config, queue)
+        batch = queue.meta(order) if order else trainer._balance_batch(queue.meta(queue.rows), metrics=metrics)
+        order = list(batch.keys)
+        for phase in (trainer._compute_old_log_prob, trainer._compute_advantage, trainer._update_actor):
+            batch = phase(batch, metrics=metrics)
+    return SimpleNamespace(order=order, metrics=metrics, gradients=ranks.gradients, tokens=ranks.tokens)
+
+
+def both_ways(folder, words="", idle_groups=(1, 2, 4, 7), strategy="fsdp2", dtype="fp32"):
+    words += f" actor.strategy={strategy} actor.fsdp_config.strategy={strategy}"
+    words += f" +actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype={dtype}"
+    tuned = run_step(folder, words, idle_groups)
+    return tuned, run_step(folder, words, idle_groups, tuned.order)
+
+
+if __name__ == "__main__":
+    import amdllm.training.cpu.engine  # noqa: F401
+
+    folder, rank, ranks, *cases = sys.argv[1:]
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=int(rank), world_size=int(ranks))
+    results = [both_ways(folder, idle_groups=[*map(int, case)]) for case in cases]
+    torch.save(results, Path(folder, f"rank{rank}.pt"))
+    dist.destroy_process_group()

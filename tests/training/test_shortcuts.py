@@ -1,0 +1,103 @@
+"""A step on the tuned path beside the same step on verl's."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support.commands import REPOSITORY
+from tests.support.models import write_random_model
+from tests.support.steps import ANSWERS, GROUPS, both_ways
+
+LOSSES = ("actor/pg_loss", "actor/loss", "actor/grad_norm", "actor/kl_loss", "actor/entropy_loss")
+GAP = ("actor/entropy", "training/rollout_probs_diff_mean", "rollout_corr/kl")
+MODE = "actor.policy_loss.loss_mode"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    write_random_model(folder, "qwen2", tie_word_embeddings=True)
+    return folder
+
+
+def assert_same_training(tuned, stock, tolerance=1e-4):
+    assert len(tuned.gradients) == len(stock.gradients) > 0
+    for ours, theirs in zip(tuned.gradients, stock.gradients, strict=True):
+        whole = torch.cat([gradient.flatten() for gradient in theirs]).norm()
+        for actual, expected in zip(ours, theirs, strict=True):
+            assert (actual - expected).norm() <= tolerance * (expected.norm() + whole / 100)
+    assert tuned.metrics.keys() >= stock.metrics.keys()
+    assert all(map(math.isfinite, tuned.metrics.values())), tuned.metrics
+    for name in stock.metrics.keys() & LOSSES:
+        assert tuned.metrics[name] == pytest.approx(stock.metrics[name], rel=tolerance, abs=tolerance / 10), name
+
+
+@pytest.mark.parametrize(
+    ("words", "most_tokens"),
+    [("", 0.4), ("actor.use_kl_loss=true actor.entropy_coeff=0.1", 0.6), ("actor.ppo_mini_batch_size=8", 0.5)],
+    ids=["plain", "every sample has a gradient", "one mini-batch"],
+)
+def test_it_trains_the_same_on_fewer_tokens(words, most_tokens, model, strategy, dtype):
+    if dtype != "fp32":  # Rounding could put a token on either side of the clipping.
+        words += " actor.clip_ratio_low=1 actor.clip_ratio_high=1000 actor.clip_ratio_c=1000"
+    tuned, stock = both_ways(model, words, strategy=strategy, dtype=dtype)
+    assert_same_training(tuned, stock, 1e-4 if dtype == "fp32" else 6e-2)
+    assert tuned.tokens < most_tokens * stock.tokens
+    for name in GAP:
+        assert tuned.metrics[name] == pytest.approx(stock.metrics[name], rel=0.3), name
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "actor.use_dynamic_bsz=false actor.ppo_micro_batch_size_per_gpu=4",
+        "actor.loss_agg_mode=seq-mean-token-mean",
+        "actor.loss_agg_mode=seq-mean-token-sum-norm",
+        "actor.calculate_entropy=true",
+        "actor.ppo_epochs=2",
+        "actor.shuffle=true",
+        "algorithm.rollout_correction.rollout_is=token",
+        *(f"{MODE}={mode}" for mode in ("gspo", "sapo", "gpg", "cispo", "dppo_tv", "dppo_kl")),
+        *(f"{MODE}={mode}" for mode in ("kl_cov", "geo_mean")),
+        f"{MODE}=dro +actor.policy_loss.dro_beta=0.1",
+    ],
+)
+def test_verls_options_give_the_same_gradients(words, model, dtype):
+    if dtype != "fp32":
+        pytest.skip("rounding moves tokens across these losses' thresholds")
+    assert_same_training(*both_ways(model, words))
+
+
+def test_a_step_without_any_advantage_still_steps_the_optimizer(model, strategy, dtype):
+    tuned, stock = both_ways(model, idle_groups=range(GROUPS), strategy=strategy, dtype=dtype)
+    assert_same_training(tuned, stock)
+    assert not any(gradient.any() for step in tuned.gradients for gradient in step)
+
+
+def test_clipped_tokens_are_counted_as_a_share_of_all(model, strategy, dtype):
+    tuned, stock = both_ways(model, "actor.ppo_max_token_len_per_gpu=9999", strategy=strategy, dtype=dtype)
+    assert stock.metrics["actor/pg_clipfrac"] > 0.01
+    assert tuned.metrics["actor/pg_clipfrac"] == pytest.approx(stock.metrics["actor/pg_clipfrac"], rel=0.2)
+
+
+def test_two_ranks_with_even_and_uneven_work(model):
+    """With one busy prompt in all, a rank has nothing to learn from while the other has several micro-batches."""
+    cases = ["", "1247", "0123456"]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "tests.support.steps", str(model)]
+    ranks = [subprocess.Popen([*command, str(rank), "2", *cases], cwd=REPOSITORY, env=env) for rank in (0, 1)]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for rank in (0, 1):
+        for tuned, stock in torch.load(model / f"rank{rank}.pt", weights_only=False):
+            assert_same_training(tuned, stock)
+            groups = [key.partition("_")[0] for key in tuned.order]
+            assert groups == [group for group in groups[::ANSWERS] for _ in range(ANSWERS)]
