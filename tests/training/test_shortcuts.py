@@ -24,6 +24,12 @@ def model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def in_float32(dtype):
+    if dtype != "fp32":
+        pytest.skip("rounding moves tokens across the losses' thresholds")
+
+
 def assert_same_training(tuned, stock, tolerance=1e-4):
     assert len(tuned.gradients) == len(stock.gradients) > 0
     for ours, theirs in zip(tuned.gradients, stock.gradients, strict=True):
@@ -51,7 +57,7 @@ def test_it_trains_the_same_on_fewer_tokens(words, most_tokens, model, strategy,
         assert tuned.metrics[name] == pytest.approx(stock.metrics[name], rel=0.3), name
 
 
-@pytest.mark.usefixtures("one_rank")
+@pytest.mark.usefixtures("one_rank", "in_float32")
 @pytest.mark.parametrize(
     "words",
     [
@@ -67,9 +73,7 @@ def test_it_trains_the_same_on_fewer_tokens(words, most_tokens, model, strategy,
         f"{MODE}=dro +actor.policy_loss.dro_beta=0.1",
     ],
 )
-def test_verls_options_give_the_same_gradients(words, model, dtype):
-    if dtype != "fp32":
-        pytest.skip("rounding moves tokens across these losses' thresholds")
+def test_verls_options_give_the_same_gradients(words, model):
     assert_same_training(*both_ways(model, words))
 
 
@@ -79,10 +83,11 @@ def test_a_step_without_any_advantage_still_steps_the_optimizer(model, strategy,
     assert not any(gradient.any() for step in tuned.gradients for gradient in step)
 
 
-def test_clipped_tokens_are_counted_as_a_share_of_all(model, strategy, dtype):
-    tuned, stock = both_ways(model, "actor.ppo_max_token_len_per_gpu=9999", strategy=strategy, dtype=dtype)
+@pytest.mark.usefixtures("one_rank", "in_float32")
+def test_clipped_tokens_are_counted_as_a_share_of_all(model):
+    tuned, stock = both_ways(model, "actor.ppo_max_token_len_per_gpu=9999")
     assert stock.metrics["actor/pg_clipfrac"] > 0.01
-    assert tuned.metrics["actor/pg_clipfrac"] == pytest.approx(stock.metrics["actor/pg_clipfrac"], rel=0.2)
+    assert tuned.metrics["actor/pg_clipfrac"] == pytest.approx(stock.metrics["actor/pg_clipfrac"])
 
 
 def test_two_ranks_with_even_and_uneven_work(model):

@@ -36,6 +36,12 @@ def test_vllms_own_choice_matches_float32_and_stays_above_the_roofline(shape):
     assert min(duel.us, duel.baseline_us) > 0.8 * briefing.floor_us[512]
 
 
+def test_the_roofline_lies_below_a_layer_that_is_bound_by_memory():
+    bench = start_bench(MoeShape(128, 768, 2048, 8, 128, FORMATS["16-bit"]), "uniform")
+    briefing = bench.brief((128,))
+    assert bench.time(128, briefing.baselines[128]) > 0.95 * briefing.floor_us[128]
+
+
 def test_a_gpu_compiles_nothing_that_a_cpu_worker_has(tmp_path, monkeypatch):
     import triton
 

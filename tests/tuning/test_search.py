@@ -4,9 +4,12 @@ from statistics import fmean
 import pytest
 
 from amdllm.tuned.defaults import default_config
+from amdllm.tuned.recording import read_recording
+from amdllm.tuning.replay import ReplayBench
 from amdllm.tuning.search import SEARCHES
 from amdllm.tuning.spaces import moe_space
 from amdllm.tuning.trials import Failure, Trial, key_of
+from tests.support.commands import REPOSITORY
 from tests.support.experts import QWEN3_SHAPE
 from tests.support.made_up_timings import SIZES, formula_us, stack
 
@@ -55,6 +58,17 @@ def test_learning_beats_chance_and_other_sizes_help():
 
     each_alone = [[tokens] for tokens in SIZES]
     assert mean_regret("guided", [SIZES]) < min(mean_regret("random", [SIZES]) / 2, mean_regret("guided", each_alone))
+
+
+@pytest.mark.parametrize("path", sorted((REPOSITORY / "benchmarks/sweeps").iterdir()), ids=lambda path: path.name)
+def test_30_trials_come_close_to_the_best_of_a_real_sweep(path):
+    recording = read_recording(path)
+    bench, space = ReplayBench(recording), [config for config, _ in recording.rows]
+    baselines = {tokens: recording.defaults[tokens] for tokens in recording.default_us}
+    search = SEARCHES["guided"](space, baselines, recording.neighbours, recording.shape, 30, 0)
+    finish(search, bench.time)
+    best = {tokens: min(times[tokens] or math.inf for _, times in recording.rows) for tokens in search.history}
+    assert fmean(search.fastest(tokens)[0].us / us for tokens, us in best.items()) < 1.015
 
 
 def test_a_neighbours_config_is_tried_first_in_the_form_nearest_to_the_space():

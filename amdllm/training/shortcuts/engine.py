@@ -35,8 +35,7 @@ class OwnMicroBatches(FSDPEngineWithLMHead):
         needs_every_row = forward_only or _setting(data, "return_model_output") or _setting(data, "calculate_entropy")
         if is_wanted("skip_zero_gradients") and not needs_every_row and losses.follows_advantage_alone(actor):
             idle = losses.rows_without_advantage(data)
-        samples = samples_of(data)
-        rows = split(samples, idle, self._budget(data), self._most_of_any_rank)
+        rows = split(samples_of(data), idle, self._budget(data), self._most_of_any_rank)
         data = data.copy()
         tu.assign_non_tensor(data, use_dynamic_bsz=True)  # Only then does verl put the outputs back in order.
         with internals.micro_batches_from(
@@ -44,8 +43,7 @@ class OwnMicroBatches(FSDPEngineWithLMHead):
         ):
             outputs = super().forward_backward_batch(data, loss_function, forward_only)
         if idle:
-            lengths = [sample.answer_tokens for sample in samples]
-            _count_as_unclipped(outputs["metrics"], sum(lengths[row] for run in rows for row in run) / sum(lengths))
+            _count_as_unclipped(outputs["metrics"], data["response_mask"], [row for run in rows for row in run])
         return outputs
 
     def _budget(self, data: TensorDict) -> Budget:
@@ -67,8 +65,10 @@ def _setting(data: TensorDict, name: str, default: Any = None) -> Any:
     return tu.get_non_tensor_data(data, name, default)
 
 
-def _count_as_unclipped(metrics: dict[str, Any], share_run: float) -> None:
+def _count_as_unclipped(metrics: dict[str, Any], masks: torch.Tensor, rows_run: list[int]) -> None:
     """verl's fractions are of all tokens, and one without an advantage is never clipped."""
+    tokens = [int(mask.sum()) for mask in masks.unbind()]
+    share_run = sum(tokens[row] for row in rows_run) / max(sum(tokens), 1)
     for name, metric in metrics.items():
         if "clipfrac" in name:
             metric.values = [value * share_run for value in metric.values]

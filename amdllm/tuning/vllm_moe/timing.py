@@ -8,7 +8,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-MATRIX_SIDE, COPY_BYTES = 8192, 2**30
+MATRIX_SIDE, PASS_BYTES = 8192, 2**30
 
 
 class Graph:
@@ -71,11 +71,15 @@ def interleave(graphs: Sequence[Graph], rounds: int) -> list[list[float]]:
 
 
 def measure_peaks(device: torch.device) -> tuple[float, float]:
-    """Bytes a second that a large copy moves, and operations a second of a large bfloat16 matrix product."""
+    """Bytes a second of the faster of two passes over memory, and operations a second of a bfloat16 matrix product.
+
+    A plain copy would not do: in a graph it reaches about two thirds of what the MoE kernel reads on an H200.
+    """
 
     def seconds(call: Callable[[], Tensor]) -> float:
         return median(interleave([Graph([call])], rounds=9)[0]) / 1e6
 
-    memory = torch.randn(COPY_BYTES // 4, device=device)
+    memory = torch.randn(PASS_BYTES // 4, device=device)
     matrix = torch.randn(MATRIX_SIDE, MATRIX_SIDE, dtype=torch.bfloat16, device=device)
-    return 2 * COPY_BYTES / seconds(memory.clone), 2 * MATRIX_SIDE**3 / seconds(lambda: matrix @ matrix.T)
+    bytes_per_s = max(PASS_BYTES / seconds(memory.sum), 2 * PASS_BYTES / seconds(memory.neg))
+    return bytes_per_s, 2 * MATRIX_SIDE**3 / seconds(lambda: matrix @ matrix.T)
