@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 import torch
+from device_memory import SAMPLE_EVERY_S, MemoryTrace, beside_estimate, planned_memory
 from random_model import write_random_model
 
-GIB, SAMPLE_EVERY_S = 2**30, 0.01
 COMMON = """
     algorithm.adv_estimator=grpo data.train_batch_size=32 data.max_prompt_length=256 data.max_response_length=512
     A.actor.ppo_mini_batch_size=32 A.rollout.n=8 A.rollout.max_num_seqs=256 trainer.n_gpus_per_node=1
@@ -36,30 +36,20 @@ SETTINGS = {
 }
 
 
-def used_gib() -> float:
-    free, total = torch.cuda.mem_get_info()
-    return (total - free) / GIB
-
-
 def measure(words: list[str], run: Path) -> dict:
-    own, began, trace = used_gib(), time.monotonic(), [(0.0, 0.0)]
+    trace = MemoryTrace()
     training = subprocess.Popen([sys.executable, "-m", "amdllm.train", *words, f"run.dir={run}"])
     while training.poll() is None:
-        if (used := round(used_gib() - own, 2)) != trace[-1][1]:
-            trace.append((round(time.monotonic() - began, 2), used))
+        trace.sample()
         time.sleep(SAMPLE_EVERY_S)
     if training.returncode:
         sys.exit(f"{run} failed.")
-    estimate = json.loads((run / "plan.json").read_text())["memory"]
-    return {"device": torch.cuda.get_device_name(), "estimate": estimate, "trace_s_gib": trace}
+    return {"device": torch.cuda.get_device_name(), "estimate": planned_memory(run), "trace_s_gib": trace.points}
 
 
 def report(name: str, result: dict) -> None:
-    phases = result["estimate"]["phases_gib"]
-    phase = max(phases, key=lambda phase: phases[phase]["total"])
-    estimated, measured = phases[phase]["total"], max(used for _, used in result["trace_s_gib"])
-    figures = f"estimated {estimated:.1f} GiB in '{phase}', measured {measured:.1f}, {estimated / measured - 1:+.1%}"
-    print(f"{name:<14}{figures} ({result['device']})")
+    measured = max(used for _, used in result["trace_s_gib"])
+    print(f"{name:<14}{beside_estimate(result['estimate'], measured)} ({result['device']})")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Measurements. Each script starts with its command and method."""

@@ -1,0 +1,44 @@
+"""All memory in use on an otherwise idle GPU, and the plan's estimate of it."""
+
+import json
+import time
+from pathlib import Path
+
+GIB, SAMPLE_EVERY_S = 2**30, 0.01
+
+
+class MemoryTrace:
+    """What other processes have taken since it was made, as (seconds, GiB) at each change."""
+
+    def __init__(self) -> None:
+        self._own_gib, self._began = used_gib(), time.monotonic()
+        self.points = [(0.0, 0.0)]
+
+    def sample(self) -> None:
+        if (used := round(used_gib() - self._own_gib, 2)) != self.points[-1][1]:
+            self.points.append((round(time.monotonic() - self._began, 2), used))
+
+    @property
+    def peak_gib(self) -> float:
+        return max(used for _, used in self.points)
+
+
+def used_gib() -> float:
+    import torch
+
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / GIB
+
+
+def planned_memory(run: Path) -> dict | None:
+    """A plan for the CPU has no estimate."""
+    return json.loads((run / "plan.json").read_text())["memory"]
+
+
+def beside_estimate(estimate: dict, measured_gib: float) -> str:
+    phases = estimate["phases_gib"]
+    phase = max(phases, key=lambda phase: phases[phase]["total"])
+    estimated = phases[phase]["total"]
+    return (
+        f"estimated {estimated:.1f} GiB in '{phase}', measured {measured_gib:.1f}, {estimated / measured_gib - 1:+.1%}"
+    )
