@@ -1,0 +1,80 @@
+"""Whole training steps of stock verl and of amdllm, on one otherwise idle GPU.
+
+    python -m benchmarks.step FOLDER --data train.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+    python -m benchmarks.step FOLDER --cpu
+
+An arm is a workload (workloads.py) under AMD's published settings, the best stock settings or amdllm (arms.py). Each
+has a start of its own, by `verl.trainer.main_ppo` or `amdllm.train`, since verl fixes its settings when it starts.
+All train a random Qwen2.5-1.5B on the same prompts, response lengths and rewards. Without flash-attn, stock gets
+stand_in/.
+
+A step is timed from outside, between two lines of verl's file logger. The first step ends start-up, and the rest give
+throughput. Each side has compile caches of its own, empty at its first start. ARM:warm starts an arm again, for one
+step. MFU counts every token of the batch, including those that amdllm does not compute.
+
+Each step goes to the journal as it ends. An arm that it holds for this machine, these settings and this code is not
+run again. A ratio takes amdllm's latest run and the baseline's fastest, and only from one machine.
+"""
+
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+from benchmarks.step import arms, journal
+from benchmarks.step.ratios import all_ratios
+from benchmarks.step.report import print_report, write_results
+from benchmarks.step.running import Arm, cache_state, read_packages_once, run_arm
+from benchmarks.step.setting import Machine, Setting, shared_arguments
+
+USUAL = ["a_best", "a_amdllm", "a_published", "a_best:warm", "a_amdllm:warm", "b_best", "b_amdllm"]
+ARMS = [*USUAL, "a_published:warm", "b_published"]
+
+
+def measure(given, journal_file: Path) -> None:
+    setting = Setting(given.folder, Machine.find(given.cpu), given.steps + 1)
+    setting.write_inputs(given.data, given.tokenizer)
+    for name in given.arms:
+        plain, _, wants_warm = name.partition(":")
+        arm = _arm(setting, *plain.split("_"), given)
+        same = (setting.machine.identity, arm.name, arm.words, arm.code)
+        done = [run for run in journal.read(journal_file) if (run.machine, run.arm, run.words, run.code) == same]
+        is_done = any(run.caches == "warm" if wants_warm else len(run.steps) >= setting.steps for run in done)
+        if is_done and not given.again:
+            continue
+        if not (setting.folder / "caches").exists():
+            read_packages_once()
+        if wants_warm and cache_state(setting, arm) != "warm":
+            run_arm(setting, arm, setting.steps, journal_file)
+        run_arm(setting, arm, 1 if wants_warm else setting.steps, journal_file)
+
+
+def _arm(setting: Setting, workload_name: str, side: str, given) -> Arm:
+    workload = setting.workloads[workload_name]
+    words = {
+        "published": arms.published(setting, workload),
+        "best": arms.best(setting, workload, given.best, given.stock),
+        "amdllm": arms.amdllm(setting, workload, given.amdllm),
+    }
+    return Arm(workload_name, side, words[side])
+
+
+if __name__ == "__main__":
+    parser = shared_arguments(__doc__)
+    parser.add_argument("--arms", nargs="*", choices=ARMS, default=USUAL, help="with none, it only reports")
+    parser.add_argument("--best", type=arms.stock_choice, default=arms.likely_best(), help="as engine.py finds it")
+    parser.add_argument("--again", action="store_true", help="run the arms even if the journal holds them")
+    parser.add_argument("--journal", type=Path, help="by default in FOLDER")
+    parser.add_argument("--results", type=Path, help="by default benchmarks/results/step.json, and in FOLDER for --cpu")
+    given = parser.parse_args()
+    journal_file = given.journal or given.folder / ("journal-cpu.jsonl" if given.cpu else "journal.jsonl")
+    results = given.results or (given.folder if given.cpu else arms.ROOT / "benchmarks/results") / "step.json"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if given.arms:
+            measure(given, journal_file)
+    finally:
+        runs = journal.read(journal_file)
+        ratios = all_ratios(runs)
+        print_report(runs, ratios)
+        write_results(results, shlex.join(["python", "-m", "benchmarks.step", *sys.argv[1:]]), ratios)

@@ -1,0 +1,2 @@
+- name: scripted
+  _target_: benchmarks.step.agent.ScriptedAgent

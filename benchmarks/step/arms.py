@@ -1,0 +1,154 @@
+"""The settings and the environment of each side. `A.` stands for `actor_rollout_ref.`."""
+
+import os
+import re
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.step.setting import Setting
+from benchmarks.step.workloads import MINI_BATCHES, Workload
+
+HERE = Path(__file__).resolve().parent
+ROOT, STAND_IN = HERE.parents[1], HERE / "stand_in"
+
+# Which of these is fastest depends on the GPU: engine.py times them. A choice joins them with +, as in fsdp2+liger.
+STOCK_OPTIONS = {
+    "fsdp": "A.actor.strategy=fsdp",
+    "fsdp2": "A.actor.strategy=fsdp2 A.actor.fsdp_config.reshard_after_forward=false "
+    "A.ref.fsdp_config.reshard_after_forward=false",
+    "triton": "A.model.use_fused_kernels=true A.model.fused_kernel_options.impl_backend=triton",
+    "torch": "A.model.use_fused_kernels=true A.model.fused_kernel_options.impl_backend=torch",
+    "liger": "A.model.use_liger=true",
+}
+CACHE_VARIABLES = (
+    "XDG_CACHE_HOME", "AMDLLM_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT",
+    "CUDA_CACHE_PATH", "HF_DATASETS_CACHE",
+)  # fmt: skip
+
+# What stock verl holds for Qwen2.5-1.5B without checkpointing, counted from its tensors.
+STATE_GIB = 38  # Weights, gradients and moments, their bfloat16 copies, the reference, and each process's context.
+BYTES_A_TOKEN = 4.2e6  # 2.9 MB in the layers and 0.8 in the logits, with an eighth to spare.
+AWAKE_FROM_GIB, AWAKE_SHARE = 100, 0.2  # On a smaller GPU, a vLLM that stays awake would leave micro-batches too small.
+
+
+def published(setting: Setting, workload: Workload) -> list[str]:
+    """AMD's settings for GRPO on Qwen, on one GPU."""
+    update, scoring = min(80, workload.mini_batch_samples // 2), min(40, workload.mini_batch_samples // 2)
+    own = f"""
+        A.model.use_remove_padding=true A.model.enable_gradient_checkpointing=true
+        A.actor.ppo_micro_batch_size_per_gpu={update} A.actor.fsdp_config.param_offload=false
+        A.actor.fsdp_config.optimizer_offload=false A.rollout.gpu_memory_utilization=0.6
+        A.rollout.log_prob_micro_batch_size_per_gpu={scoring} A.ref.log_prob_micro_batch_size_per_gpu={scoring}
+        A.ref.fsdp_config.param_offload=true
+    """
+    return _words(_job(setting, workload), own, _stock_platform(setting))
+
+
+def best(setting: Setting, workload: Workload, choice: str, further: Sequence[str] = ()) -> list[str]:
+    """Every setting of stock verl that saves time and leaves the mathematics and the logged metrics alone."""
+    graphs = ",".join(map(str, [1, 2, 4, 8, 16, *range(32, 641, 32)]))
+    generation = f"""
+        A.rollout.max_num_seqs=1024 A.rollout.max_num_batched_tokens=16384 A.rollout.cudagraph_capture_sizes=[{graphs}]
+        A.rollout.gpu_memory_utilization={AWAKE_SHARE if _stays_awake(setting) else 0.4}
+        A.rollout.free_cache_engine={not _stays_awake(setting)}
+    """
+    # verl streams a forward-only reference from the host for each micro-batch. Any other needs an optimizer, unused.
+    training = """
+        ++A.actor.optim.override_optimizer_config={fused:true} A.ref.fsdp_config.model_dtype=bf16
+        A.ref.fsdp_config.forward_only=false ++A.ref.optim._target_=verl.workers.config.FSDPOptimizerConfig
+    """
+    start = """
+        data.dataloader_num_workers=0 reward.num_workers=4 transfer_queue.backend.SimpleStorage.num_data_storage_units=4
+    """
+    options = [STOCK_OPTIONS[name] for name in choice.split("+")]
+    own = [*best_batching(setting), generation, training, start, *options]
+    return _words(_job(setting, workload), *own, _stock_platform(setting), *further)
+
+
+def best_batching(setting: Setting) -> list[str]:
+    """No checkpointing, and micro-batches as large as then fit."""
+    tokens = 1024
+    if gib := setting.machine.gpu_gib:
+        room_gib = gib - STATE_GIB - (AWAKE_SHARE * gib if _stays_awake(setting) else 1)
+        tokens = max(int(room_gib * 2**30 / BYTES_A_TOKEN) // 1024 * 1024, 3072)
+    return _words(f"""
+        A.model.enable_gradient_checkpointing=false A.actor.use_dynamic_bsz=true
+        A.actor.ppo_max_token_len_per_gpu={tokens} A.rollout.log_prob_max_token_len_per_gpu={2 * tokens}
+        A.ref.log_prob_max_token_len_per_gpu={2 * tokens}
+    """)
+
+
+def amdllm(setting: Setting, workload: Workload, further: Sequence[str] = ()) -> list[str]:
+    """The job alone: the plan derives the rest."""
+    return _words(_job(setting, workload), "platform=cpu" if setting.on_cpu else "", *further)
+
+
+def likely_best() -> str:
+    return "fsdp+liger" if find_spec("liger_kernel") else "fsdp"
+
+
+def stock_choice(text: str) -> str:
+    if unknown := set(text.split("+")) - STOCK_OPTIONS.keys():
+        raise SystemExit(f"Stock has no option {', '.join(sorted(unknown))}, only {', '.join(STOCK_OPTIONS)}.")
+    return text
+
+
+def environment(setting: Setting, side: str, caches: Path) -> dict[str, str]:
+    """A stock side gets the stand-in only where there is no flash-attn."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("VERL_", "AMDLLM_TUNED"))}
+    env |= {name: str(caches / name.lower()) for name in CACHE_VARIABLES}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
+    if side == "amdllm":
+        return env
+    if setting.on_cpu:
+        modules = "amdllm.training.cpu.platform,benchmarks.step.stock_on_cpu"
+        threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "OMP_WAIT_POLICY": "PASSIVE"}
+        return env | threads | {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": modules, "TQ_NUM_THREADS": "1"}
+    return with_flash_attn(env) | ({"VLLM_DISABLE_COMPILE_CACHE": "0"} if side == "best" else {})
+
+
+def with_flash_attn(env: dict[str, str]) -> dict[str, str]:
+    return env if find_spec("flash_attn") else env | {"PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{STAND_IN}"}
+
+
+def _job(setting: Setting, workload: Workload) -> str:
+    data = setting.data(workload)
+    kl_loss = "A.actor.use_kl_loss=true A.actor.kl_loss_coef=0.001 A.actor.kl_loss_type=low_var_kl"
+    return f"""
+        algorithm.adv_estimator=grpo A.model.path={setting.model} data.train_files={data} data.val_files={data}
+        data.shuffle=false data.train_batch_size={workload.prompts} data.max_prompt_length={workload.prompt_limit}
+        data.max_response_length={workload.response_limit} A.actor.optim.lr=1e-6
+        A.actor.ppo_mini_batch_size={workload.prompts // MINI_BATCHES} {kl_loss if workload.has_kl_loss else ""}
+        A.rollout.n={workload.samples} A.rollout.ignore_eos=true A.rollout.tensor_model_parallel_size=1
+        A.rollout.agent.default_agent_loop=scripted A.rollout.agent.agent_loop_config_path={HERE / "agent.yaml"}
+        reward.custom_reward_function.path={HERE / "reward.py"} trainer.n_gpus_per_node=1 trainer.nnodes=1
+        trainer.total_training_steps={setting.steps} trainer.val_before_train=false trainer.test_freq=-1
+        trainer.save_freq=-1 trainer.logger=[console,file]
+    """
+
+
+def _stock_platform(setting: Setting) -> str:
+    if not setting.on_cpu:
+        return "A.rollout.name=vllm"
+    in_float32 = (
+        f"++A.{role}.fsdp_config.mixed_precision.param_dtype=fp32 A.{role}.fsdp_config.model_dtype=fp32 "
+        f"A.{role}.fsdp_config.use_torch_compile=false"
+        for role in ("actor", "ref")
+    )
+    return f"""
+        trainer.device=cpu A.rollout.name=transformers A.rollout.dtype=float32 A.actor.strategy=fsdp2
+        ++A.model.override_config.attn_implementation=sdpa A.model.use_remove_padding=false {" ".join(in_float32)}
+        ++ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=8 A.rollout.agent.num_workers=1
+        reward.num_workers=1 transfer_queue.backend.SimpleStorage.num_data_storage_units=1 data.dataloader_num_workers=0
+    """
+
+
+def _stays_awake(setting: Setting) -> bool:
+    return (setting.machine.gpu_gib or 0) >= AWAKE_FROM_GIB
+
+
+def _words(*texts: str) -> list[str]:
+    """Of two values for one key, the later stands."""
+    words = (re.sub(r"^(\+*)A\.", r"\1actor_rollout_ref.", word) for text in texts for word in text.split())
+    return list({word.partition("=")[0].lstrip("+"): word for word in words}.values())

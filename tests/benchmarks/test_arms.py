@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import pytest
+
+from benchmarks.step import arms
+from benchmarks.step.engine import PARTS, parts_off
+from benchmarks.step.setting import Machine, Setting
+from benchmarks.step.verl_config import composed
+from benchmarks.step.workloads import WORKLOADS
+
+
+def gpu(gib):
+    return Setting(Path("/folder"), Machine("one", "GPU", gib), steps=4)
+
+
+def test_verl_accepts_the_published_settings_with_four_mini_batches():
+    config = composed(arms.published(gpu(79), WORKLOADS["a"]))
+    actor = config.actor_rollout_ref.actor
+    assert (actor.ppo_micro_batch_size_per_gpu, actor.use_kl_loss) == (80, True)
+    assert config.data.train_batch_size == 4 * actor.ppo_mini_batch_size
+
+
+@pytest.mark.parametrize(("gib", "name", "choice"), [(79, "a", "fsdp+liger"), (139, "b", "fsdp2+triton")])
+def test_verl_accepts_the_best_settings(gib, name, choice):
+    config = composed(arms.best(gpu(gib), WORKLOADS[name], choice)).actor_rollout_ref
+    assert config.actor.optim.override_optimizer_config == {"fused": True}
+    assert config.rollout.free_cache_engine == (gib < 100)
+    assert config.actor.ppo_max_token_len_per_gpu >= 8192
+
+
+def test_every_setting_of_the_job_is_the_same_in_the_stock_arms():
+    setting, workload = gpu(79), WORKLOADS["a"]
+    job = set(arms.amdllm(setting, workload))
+    assert job <= set(arms.published(setting, workload)) & set(arms.best(setting, workload, "fsdp"))
+
+
+def test_stock_on_a_gpu_loads_no_plugin_of_the_shell(monkeypatch):
+    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "amdllm.training.plugin")
+    assert "VERL_USE_EXTERNAL_MODULES" not in arms.environment(gpu(79), "best", Path("/caches"))
+
+
+def test_an_arm_names_the_parts_that_it_lacks_or_the_only_ones_that_it_has():
+    assert parts_off("amdllm") == []
+    assert parts_off("amdllm-fused_head") == ["fused_head"]
+    assert set(PARTS) - set(parts_off("amdllm+fused_head+packed_attention")) == {"fused_head", "packed_attention"}
+    with pytest.raises(SystemExit, match="fused_head"):
+        parts_off("amdllm-head")
