@@ -5,7 +5,8 @@
 Both servers start at once on one GPU, with the same engine arguments, random weights, a KV cache of the same size and
 empty compile caches of their own. Only one has load at a time: after a pass to warm up, they take turns, streaming and
 not. Each client sends a new prompt of random tokens as soon as its last is answered. The default model has the sizes
-of Qwen2.5-1.5B, whose short steps make a server's own cost show. The exit status is 1 if a ratio is below 0.9.
+of Qwen2.5-1.5B, whose short steps make a server's own cost show. A model must fit the GPU twice. The exit status is 1
+if a ratio is below 0.9.
 """
 
 import argparse

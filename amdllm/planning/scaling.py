@@ -1,6 +1,7 @@
 """How many replicas serve, and how many requests each takes."""
 
 from dataclasses import dataclass
+from math import ceil
 
 from amdllm.planning.draft import Draft
 from amdllm.planning.site import Site
@@ -15,6 +16,7 @@ TARGET_SHARE = 0.75
 class Scaling:
     least: int
     most: int
+    on_a_node: int | None  # Without GPUs, nothing else would spread them.
     batch: int  # The requests that a replica runs at once,
     target: float  # and the average above which another is added.
     queue: int
@@ -36,7 +38,8 @@ def plan_scaling(draft: Draft, site: Site, gpus: int, spans_nodes: bool) -> Scal
     usual = _fitting(draft, site, gpus, spans_nodes) if gpus else len(site.nodes)
     most = keys.max_replicas or max(usual, keys.min_replicas)
     least, queue = keys.min_replicas if keys.autoscale else most, batch if keys.max_queued is None else keys.max_queued
-    return Scaling(least, most, batch, target, queue, keys.upscale_s, keys.downscale_s)
+    on_a_node = None if gpus else ceil(most / len(site.nodes))
+    return Scaling(least, most, on_a_node, batch, target, queue, keys.upscale_s, keys.downscale_s)
 
 
 def _fitting(draft: Draft, site: Site, gpus: int, spans_nodes: bool) -> int:

@@ -180,9 +180,8 @@ def _apply_workarounds(draft: Draft, site: Site, env: Environment) -> list[Worka
 
 
 def _own_variables(site: Site, scaling: Scaling, spans_nodes: bool) -> dict[str, str]:
-    if site.platform == "cpu":  # Replicas share the cores, so idle threads must not spin.
-        on_a_node = -(-scaling.most // len(site.nodes))
-        threads = max(min(node.cores for node in site.nodes) // on_a_node, 1)
+    if scaling.on_a_node:  # Replicas share the cores, so idle threads must not spin.
+        threads = max(min(node.cores for node in site.nodes) // scaling.on_a_node, 1)
         return {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "PASSIVE"}
     # Ray can hide the GPUs from a replica that holds none, and vLLM would then find no platform.
     return {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"} if spans_nodes else {}

@@ -23,6 +23,7 @@ ANOTHER_FOLDER = "run.dir=ANOTHER_FOLDER"
 class RunFolder:
     kind: ClassVar[str]
     own_names: ClassVar[tuple[str, ...]]  # Beside those that every kind writes.
+    resumes: ClassVar[bool] = True
 
     def __init__(self, plan: Any) -> None:
         self.plan = plan
@@ -56,7 +57,8 @@ class RunFolder:
             except KeyboardInterrupt as interrupt:
                 with suppress(OSError):
                     run.update(status="interrupted")
-                interrupt.add_note(f"add run.dir={run.path} to go on from what it has saved")
+                if cls.resumes:
+                    interrupt.add_note(f"add run.dir={run.path} to go on from what it has saved")
                 raise
             except Exception as cause:
                 with suppress(OSError):  # The cause may be a full disk.

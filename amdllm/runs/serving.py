@@ -26,6 +26,7 @@ class ServingRun(RunFolder):
 
     kind = "serve"
     own_names = ()
+    resumes = False
     plan: ServingPlan
 
     def begin(self) -> None:

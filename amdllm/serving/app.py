@@ -82,6 +82,7 @@ def _deployment(plan: ServingPlan) -> Any:
     return serve.deployment(
         name=DEPLOYMENT,
         ray_actor_options=options,
+        max_replicas_per_node=None if plan.site.embedded else plan.scaling.on_a_node,
         max_ongoing_requests=WEIGHT * (plan.scaling.most + 2),  # The pool limits the real ones.
         graceful_shutdown_timeout_s=plan.config.serve.drain_s,
         graceful_shutdown_wait_loop_s=0.5,

@@ -78,7 +78,7 @@ class Endpoint:
 def serve_until_stopped(run: ServingRun, listener: socket.socket, console: Console) -> None:
     plan = run.plan
     gateway = Gateway(plan, os.environ.get(API_KEY, "").strip())
-    endpoint, http = Endpoint(run, gateway, url_of(listener), console), HttpServer(gateway.app, listener)
+    endpoint, http = Endpoint(run, gateway, url_of(listener), console), HttpServer(gateway, listener)
     allow_many_connections()
     with http.running(), connected(plan.config, plan.ray_start_env), ExitStack() as stack:
         from ray.exceptions import RayError

@@ -44,10 +44,10 @@ class Gateway:
             Route("/v1/completions", self._complete, methods=["POST"]),
             Route("/v1/chat/completions", self._complete, methods=["POST"]),
         ]
-        self.app = Starlette(routes=routes, exception_handlers=HANDLERS, lifespan=self._lifespan)
+        self.app = Starlette(routes=routes, exception_handlers=HANDLERS)
 
     @asynccontextmanager
-    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+    async def on_this_loop(self) -> AsyncIterator[None]:
         self._loop = asyncio.get_running_loop()
         self._relay = Relay(self._pool, self.metrics, self._keys.max_wait_s)
         yield

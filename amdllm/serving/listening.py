@@ -1,5 +1,6 @@
 """The public socket, and the HTTP server on it."""
 
+import asyncio
 import errno
 import resource
 import socket
@@ -43,12 +44,23 @@ def allow_many_connections() -> None:
 class HttpServer:
     """In a thread, which leaves signals to the command."""
 
-    def __init__(self, app: Any, listener: socket.socket) -> None:
+    def __init__(self, gateway: Any, listener: socket.socket) -> None:
         import uvicorn
+        import uvloop
 
-        config = uvicorn.Config(app, lifespan="on", access_log=False, backlog=BACKLOG, timeout_keep_alive=KEEP_ALIVE_S)
+        config = uvicorn.Config(
+            gateway.app, lifespan="off", access_log=False, backlog=BACKLOG, timeout_keep_alive=KEEP_ALIVE_S
+        )
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._server.run, args=[[listener]], daemon=True)
+        self._thread = threading.Thread(target=lambda: uvloop.run(self._serve(gateway, listener)), daemon=True)
+
+    async def _serve(self, gateway: Any, listener: socket.socket) -> None:
+        async with gateway.on_this_loop():
+            await self._server.serve([listener])
+            requests = asyncio.all_tasks() - {asyncio.current_task()}
+            for request in requests:
+                request.cancel()
+            await asyncio.gather(*requests, return_exceptions=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:

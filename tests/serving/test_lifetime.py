@@ -1,8 +1,12 @@
 """Starts and ends, each with an app of its own."""
 
+import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from itertools import islice
 
 import openai
 import pytest
@@ -35,6 +39,29 @@ def test_it_scales_to_zero_stays_healthy_there_and_wakes_for_a_request(tmp_path,
         server.ends_with(0)
 
 
+def test_a_replica_that_is_scaled_away_first_finishes_its_stream(tmp_path, words):
+    scaling = ["serve.max_replicas=2", "serve.target_requests=3", "serve.upscale_s=1", "serve.downscale_s=1"]
+    with starting(tmp_path / "run", *words, *scaling) as server:
+
+        def stream():
+            return server.client.completions.create(**ASKED | {"max_tokens": 40_000}, stream=True)
+
+        server.connect()
+        on_the_first, *others = (stream() for _ in range(4))
+        server.until(lambda: server.has_replicas(2) and len(server.series("amdllm_engine_sequences_running")) == 2)
+        on_the_second = stream()
+        for other in others:
+            other.close()
+        server.until(lambda: server.metric("amdllm_replicas", state="stopping"))
+        end = time.monotonic() + 20
+        while time.monotonic() < end:
+            assert next(on_the_first).choices[0].finish_reason is next(on_the_second).choices[0].finish_reason is None
+        assert server.client.completions.create(**ASKED).usage.completion_tokens == 3 and len(server.replicas()) == 2
+        on_the_first.close(), on_the_second.close()
+        server.until(lambda: server.has_replicas(1))
+        assert server.metric("amdllm_retries_total") == 0
+
+
 def test_an_engine_that_dies_is_replaced_and_a_request_waits_no_longer_than_it_may(tmp_path, words):
     with starting(tmp_path / "run", *words, "serve.max_wait_s=1") as server:
         [replica] = server.connect().replicas()
@@ -54,10 +81,22 @@ def test_a_model_that_cannot_load_fails_with_the_cause(tmp_path, model_folder):
     assert "cannot be loaded" in server.shown and server.json("run.json")["status"] == "failed"
 
 
-def test_a_killed_command_leaves_no_process(tmp_path, words):
+def test_a_second_ctrl_c_cuts_a_running_answer_off(tmp_path, words):
     with starting(tmp_path / "run", *words) as server:
-        server.connect().process.kill()
-        assert are_gone(server.watch.processes())
+        stream = server.connect().client.completions.create(**ASKED | {"max_tokens": 40_000}, stream=True)
+        os.killpg(server.process.pid, signal.SIGINT)
+        server.until(lambda: "another Ctrl-C" in server.shown)
+        assert len(list(islice(stream, 1000))) == 1000
+        os.killpg(server.process.pid, signal.SIGINT)
+        server.ends_with(0)
+
+
+def test_a_killed_command_takes_its_engine_with_it(tmp_path, words):
+    with starting(tmp_path / "run", *words) as server:
+        [replica] = server.connect().replicas()
+        engine = replica.children(recursive=True)
+        server.process.kill()
+        assert len(engine) == 2 and are_gone([replica, *engine])
 
 
 @needs_loopback_only
@@ -70,7 +109,7 @@ def test_on_a_cluster_answers_survive_a_lost_node_and_a_killed_command_frees_the
             lost.parent().kill()
             for _ in range(20):
                 assert server.client.completions.create(**ASKED).usage.completion_tokens == 3
-            server.until(lambda: len(server.json("environment.json")["workers"]) == 3)
+            server.until(lambda: server.metric("amdllm_replicas", state="running") == len(server.replicas()) == 1)
             left = [process for replica in server.replicas() for process in (replica, *replica.children(True))]
             server.process.kill()
             assert left and are_gone(left)

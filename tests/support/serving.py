@@ -66,10 +66,11 @@ class Server:
     def replicas(self):
         """The processes of those that are alive."""
         pids = [worker["pid"] for worker in self.json("environment.json")["workers"]]
-        return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+        return [process for process in psutil.process_iter() if process.pid in pids and is_alive(process)]
 
     def ends_with(self, status):
-        assert self.process.wait(PATIENCE_S) == status and "Traceback" not in self.shown, self.said()
+        assert self.process.wait(PATIENCE_S) == status, self.said()
+        assert "Traceback" not in self.shown and "Unclosed" not in self.shown, self.shown
         assert are_gone(self.watch.processes())
 
 
@@ -88,11 +89,12 @@ def starting(folder, *words, env=None, program=None, cwd=REPOSITORY):
         process.wait()
 
 
-def are_gone(processes):
-    def is_alive(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
+
+def are_gone(processes):
     deadline = time.monotonic() + 60
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.1)

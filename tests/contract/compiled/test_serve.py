@@ -1,0 +1,56 @@
+"""What `serve` and `export` hand to vLLM, in its own parser. tests/serving/test_vllm.py runs its whole server."""
+
+import json
+
+import pytest
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from amdllm.exporting.deployment import write_triton_repository
+from amdllm.planning import engine_options
+from amdllm.planning.serving import plan_serving
+from amdllm.serving.engines import engine_command
+from tests.support.inputs import described_model
+from tests.support.plans import composed, node
+
+
+@pytest.fixture(scope="module")
+def parser():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(current_platform), "device_type", "cpu")  # The parser asks, for a default.
+        parser = FlexibleArgumentParser()
+        ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    return parser
+
+
+def test_vllm_reads_a_replicas_command_as_it_was_meant(parser, tmp_path):
+    (tmp_path / "E=128,N=384,device_name=Made_up.json").write_text('{"1": {"BLOCK_SIZE_M": 16}}')
+    model = described_model("Qwen3-30B-A3B")
+    words = [f"model={model}", "serve.name='my model'", "serve.tp=2", f"tuning_run={tmp_path}", "log_shapes=true"]
+    options = ["load_format=dummy", "enable_prefix_caching=false", "max-model-len=4096", "hf_overrides.a.b=true"]
+    options += ["cudagraph_capture_sizes=[1,8]"]
+    job = composed(*words, *(f"serve.engine.{option}" for option in options))
+    plan = plan_serving(job, [node()], {"PYTORCH_ALLOC_CONF": "expandable_segments:True"})
+    read = parser.parse_args([*engine_command(plan.engine)[2:], "--uds=/tmp/socket"])
+    ServeSubcommand().validate(read)
+    assert (read.model_tag, read.served_model_name, read.uds) == (str(model), ["my model"], "/tmp/socket")
+    assert {name: getattr(read, name) for name in plan.engine.options} == plan.engine.options
+    assert read.moe_backend == "triton" and read.enforce_eager and read.disable_custom_all_reduce
+
+
+def test_the_options_that_planning_knows_by_name_exist(parser):
+    known = {
+        *engine_options.OWN_KEYS,
+        *engine_options.BARRED,
+        *engine_options.FURTHER_RANKS,
+        *engine_options.CPU_OPTIONS,
+    }
+    assert known <= vars(parser.parse_args(["serve", "any"])).keys()
+
+
+def test_tritons_model_json_holds_engine_arguments(parser, tmp_path):
+    write_triton_repository(tmp_path, "mine", tmp_path, "bfloat16", tp=2)
+    engine = AsyncEngineArgs(**json.loads((tmp_path / "mine/1/model.json").read_text()))
+    assert (engine.model, engine.dtype, engine.tensor_parallel_size) == (str(tmp_path), "bfloat16", 2)
