@@ -13,7 +13,8 @@ from amdllm.config.trees import Unset
 from amdllm.planning.draft import GPUS, ROLLOUT, Draft
 from amdllm.planning.experts import ROLLOUT_DTYPES
 from amdllm.planning.site import Site
-from amdllm.problems import Problem, nearest, refusal
+from amdllm.planning.workers import tensor_ranks
+from amdllm.problems import Problem, nearest
 
 KEY, OF_THE_ROLLOUT = "serve.engine", f"{ROLLOUT}.engine_kwargs.vllm"
 TP = f"{ROLLOUT}.tensor_model_parallel_size"
@@ -60,10 +61,7 @@ def cpu_options(draft: Draft, given: dict[str, Any]) -> dict[str, Any]:
 def lay_into_rollout(draft: Draft, site: Site, given: dict[str, Any]) -> None:
     """A recipe's model is laid out as its rollout was, so that the same tuned files fit."""
     draft.derive(GPUS, min(site.gpus), "The GPUs that were found.")
-    draft.derive(TP, "${gpus_up_to:2}" if draft.job.has_recipe else 1, "As in training.")
-    tp = draft["serve.tp"] or draft[TP]
-    if type(tp) is not int or tp < 1:
-        raise refusal(f"'{tp}' is not a whole number above 0.", TP, fix="serve.tp=1 or more")
+    tp = draft["serve.tp"] or tensor_ranks(draft)
     by_recipe = {"enable_expert_parallel": True} if draft[f"{ROLLOUT}.expert_parallel_size"] > 1 else {}
     copies = given.get("data_parallel_size", draft[f"{ROLLOUT}.data_parallel_size"])
     given = by_recipe | ({"data_parallel_size": copies} if copies > 1 else {}) | given

@@ -20,6 +20,11 @@ class Demand:
         self._handle, self._scaling = handle, scaling
         self._calls: deque[tuple[float, Any]] = deque()
 
+    def close(self) -> None:
+        """Or Serve would wait for the calls before it stops a replica."""
+        for _, call in self._calls:
+            call.cancel()
+
     def show(self, requests: int) -> None:
         if self._scaling.least == self._scaling.most:
             return

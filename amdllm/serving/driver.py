@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 from rich.console import Console
 
@@ -89,7 +89,7 @@ def serve_until_stopped(run: ServingRun, listener: socket.socket, console: Conso
             stack.enter_context(delivered(plan.delivery, plan.site))
         try:
             app = stack.enter_context(deployed(plan, endpoint.hear))
-            demand = Demand(app.handle, plan.scaling)
+            demand = stack.enter_context(closing(Demand(app.handle, plan.scaling)))
             while True:
                 app.deliver_reports()
                 endpoint.count(app.replicas())

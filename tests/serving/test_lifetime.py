@@ -18,9 +18,13 @@ from tests.support.serving import are_gone, starting
 
 pytestmark = pytest.mark.long
 ASKED = {"model": "mine", "prompt": "sky", "max_tokens": 3, "extra_body": {"ignore_eos": True}}
-FREE_OF_APPS = (
-    "import ray, sys; from ray import serve; ray.init(sys.argv[1]); sys.exit(len(serve.status().applications))"
-)
+# A replica that waits for a node keeps its app in that state for a while.
+FREE_OF_APPS = """
+import ray, sys
+from ray import serve
+ray.init(sys.argv[1])
+sys.exit(any(app.status != "DELETING" for app in serve.status().applications.values()))
+"""
 
 
 @pytest.fixture
@@ -106,7 +110,8 @@ def test_on_a_cluster_answers_survive_a_lost_node_and_a_killed_command_frees_the
         with starting(tmp_path / "run", *words, *on_it) as server:
             server.connect().until(lambda: server.has_replicas(2))
             [lost] = [replica for replica in server.replicas() if replica.ppid() == cluster.second_pid]
-            lost.parent().kill()
+            for process in (lost.parent(), *lost.parent().children()):
+                process.kill()
             for _ in range(20):
                 assert server.client.completions.create(**ASKED).usage.completion_tokens == 3
             server.until(lambda: server.metric("amdllm_replicas", state="running") == len(server.replicas()) == 1)
