@@ -29,6 +29,8 @@ class Replica:
         context, runtime = serve.get_replica_context(), ray.get_runtime_context()
         self._app, self._name, self._queue = context.app_name, context.replica_id.unique_id, queue
         self._is_up = self._is_stopping = False
+        self._is_announced = threading.Event()
+        self._watching: asyncio.Task | None = None
         self._engine = EngineProcess(command, env | {"RAY_ADDRESS": runtime.gcs_address})
         ready = reports.Ready(self._name, socket.gethostname(), os.getpid(), runtime.get_accelerator_ids()["GPU"])
         self._reporter = threading.Thread(target=self._report, args=[ready], daemon=True)
@@ -39,6 +41,7 @@ class Replica:
             await asyncio.sleep(0.1)
         allow_many_connections()
         self._door, self._is_up = Door(ray.util.get_node_ip_address(), self._engine.socket), True
+        await asyncio.to_thread(self._is_announced.wait)
         self._watching = asyncio.create_task(self._watch())
 
     async def __call__(self, hold_s: float) -> None:
@@ -48,7 +51,7 @@ class Replica:
     async def __del__(self) -> None:
         """Serve awaits this, for `serve.drain_s` at most, and frees the GPUs afterwards."""
         self._is_stopping = True
-        if self._is_up:
+        if self._watching:
             self._watching.cancel()
             await self._door.close()
         self._engine.stop()
@@ -68,14 +71,14 @@ class Replica:
             await asyncio.sleep(ASK_EVERY_S)
         self._engine.stop()
 
-    def _report(self, ready: reports.Ready | None) -> None:
+    def _report(self, ready: reports.Ready) -> None:
         was_up = False
         for data in self._engine.output():
             if data:
                 self._post(reports.Output(self._name, data))
-            if was_up and ready:  # A whole read after it came up, so that the log of its start goes first.
+            if was_up and not self._is_announced.is_set():  # A read later, so that the log of its start goes first.
                 self._post(ready)
-                ready = None
+                self._is_announced.set()
             was_up = self._is_up
         self._post(reports.Ended(self._name, self._engine.wait(), self._is_stopping))
         if not self._is_stopping:

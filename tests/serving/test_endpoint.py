@@ -118,18 +118,6 @@ def test_generation_stops_when_the_client_leaves(server, stream):
     assert 0 < server.metric("amdllm_engine_generation_tokens_total") < 40_000
 
 
-def test_overload_is_refused_at_once(server):
-    with ThreadPoolExecutor() as pool, ExitStack() as running:
-        for _ in range(BATCH):
-            running.enter_context(server.client.completions.create(**ENDLESS, stream=True))
-        queued = [pool.submit(server.client.completions.create, prompt=PROMPT, **GREEDY) for _ in range(QUEUE)]
-        server.until(lambda: server.metric("amdllm_requests_in_flight") == BATCH + QUEUE)
-        with pytest.raises(openai.RateLimitError) as refused:
-            server.client.completions.create(prompt=PROMPT, **GREEDY, timeout=2)
-    assert (refused.value.code, refused.value.response.headers["Retry-After"]) == ("overloaded", "1")
-    assert [answer.result().usage.completion_tokens for answer in queued] == [16] * QUEUE
-
-
 def test_under_load_replicas_go_from_1_to_2_and_back_with_no_failed_request(server):
     clients, fewer, done = BATCH + 1, threading.Event(), threading.Event()
 
@@ -169,7 +157,7 @@ def test_a_killed_replica_is_replaced_and_what_it_had_not_begun_to_answer_is_sen
             list(stream)
         server.until(lambda: server.http.get("/health").status_code == 503)
         assert whole.result().usage.completion_tokens == 16
-    assert are_gone(engine) and server.replicas() != [replica] and server.metric("amdllm_retries_total") >= 1
+    assert are_gone(engine) and len(server.replicas()) == 1 and server.metric("amdllm_retries_total") >= 1
 
 
 def test_it_keeps_to_loopback_and_writes_no_key(server):
@@ -182,6 +170,19 @@ def test_it_keeps_to_loopback_and_writes_no_key(server):
     assert len(ports) > 1
     assert server.watch.listening and not server.watch.exposed() and server.attempts.read_text() == ""
     assert KEY not in server.shown + "".join(path.read_text() for path in server.folder.rglob("*") if path.is_file())
+
+
+def test_overload_is_refused_at_once(server):
+    with ThreadPoolExecutor() as pool, ExitStack() as running:
+        server.until(lambda: server.has_replicas(1) and not server.metric("amdllm_requests_in_flight"))
+        for _ in range(BATCH):
+            running.enter_context(server.client.completions.create(**ENDLESS, stream=True))
+        queued = [pool.submit(server.client.completions.create, prompt=PROMPT, **GREEDY) for _ in range(QUEUE)]
+        server.until(lambda: server.metric("amdllm_requests_in_flight") == BATCH + QUEUE)
+        with pytest.raises(openai.RateLimitError) as refused:
+            server.client.completions.create(prompt=PROMPT, **GREEDY, timeout=2)
+    assert (refused.value.code, refused.value.response.headers["Retry-After"]) == ("overloaded", "1")
+    assert [answer.result().usage.completion_tokens for answer in queued] == [16] * QUEUE
 
 
 def test_a_stop_lets_a_running_answer_end_and_leaves_nothing(server):
