@@ -18,13 +18,12 @@ run again. A ratio takes amdllm's latest run and the baseline's fastest, and onl
 
 import shlex
 import signal
-import sys
 from pathlib import Path
 
 from benchmarks.step import arms, journal
 from benchmarks.step.ratios import all_ratios
 from benchmarks.step.report import print_report, write_results
-from benchmarks.step.running import Arm, cache_state, read_packages_once, run_arm
+from benchmarks.step.running import Arm, cache_state, read_packages_once, recorded_words, run_arm
 from benchmarks.step.setting import Machine, Setting, shared_arguments
 
 USUAL = ["a_best", "a_amdllm", "a_published", "a_best:warm", "a_amdllm:warm", "b_best", "b_amdllm"]
@@ -37,7 +36,7 @@ def measure(given, journal_file: Path) -> None:
     for name in given.arms:
         plain, _, wants_warm = name.partition(":")
         arm = _arm(setting, *plain.split("_"), given)
-        same = (setting.machine.identity, arm.name, arm.words, arm.code)
+        same = (setting.machine.identity, arm.name, recorded_words(setting, arm), arm.code)
         done = [run for run in journal.read(journal_file) if (run.machine, run.arm, run.words, run.code) == same]
         is_done = any(run.caches == "warm" if wants_warm else len(run.steps) >= setting.steps for run in done)
         if is_done and not given.again:
@@ -45,8 +44,8 @@ def measure(given, journal_file: Path) -> None:
         if not (setting.folder / "caches").exists():
             read_packages_once()
         if wants_warm and cache_state(setting, arm) != "warm":
-            run_arm(setting, arm, setting.steps, journal_file)
-        run_arm(setting, arm, 1 if wants_warm else setting.steps, journal_file)
+            run_arm(setting, arm, setting.steps, journal_file, _command(given))
+        run_arm(setting, arm, 1 if wants_warm else setting.steps, journal_file, _command(given))
 
 
 def _arm(setting: Setting, workload_name: str, side: str, given) -> Arm:
@@ -57,6 +56,16 @@ def _arm(setting: Setting, workload_name: str, side: str, given) -> Arm:
         "amdllm": arms.amdllm(setting, workload, given.amdllm),
     }
     return Arm(workload_name, side, words[side])
+
+
+def _command(given) -> str:
+    """The one that measures every arm with these settings."""
+    inputs = ["--cpu"] if given.cpu else ["--data", "GSM8K_TRAIN", "--tokenizer", "TOKENIZER"]
+    further = [
+        word for side in ("stock", "amdllm") if (words := getattr(given, side)) for word in (f"--{side}", *words)
+    ]
+    options = ["--steps", str(given.steps), "--best", given.best, *further]
+    return shlex.join(["python", "-m", "benchmarks.step", "FOLDER", *inputs, *options])
 
 
 if __name__ == "__main__":
@@ -77,4 +86,4 @@ if __name__ == "__main__":
         runs = journal.read(journal_file)
         ratios = all_ratios(runs)
         print_report(runs, ratios)
-        write_results(results, shlex.join(["python", "-m", "benchmarks.step", *sys.argv[1:]]), ratios)
+        write_results(results, ratios)

@@ -21,10 +21,9 @@ STOCK_OPTIONS = {
     "torch": "A.model.use_fused_kernels=true A.model.fused_kernel_options.impl_backend=torch",
     "liger": "A.model.use_liger=true",
 }
-CACHE_VARIABLES = (
-    "XDG_CACHE_HOME", "AMDLLM_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT",
-    "CUDA_CACHE_PATH", "HF_DATASETS_CACHE",
-)  # fmt: skip
+# vLLM's and amdllm's caches follow the first. Naming vLLM's own would tell amdllm that the user looks after it.
+CACHE_VARIABLES = ("XDG_CACHE_HOME", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "HF_DATASETS_CACHE")
+NOT_INHERITED = ("VERL_", "AMDLLM_", "VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CACHE", "TRITON_CACHE_DIR", "RAY_ADDRESS")
 
 # What stock verl holds for Qwen2.5-1.5B without checkpointing, counted from its tensors.
 STATE_GIB = 38  # Weights, gradients and moments, their bfloat16 copies, the reference, and each process's context.
@@ -96,7 +95,7 @@ def stock_choice(text: str) -> str:
 
 def environment(setting: Setting, side: str, caches: Path) -> dict[str, str]:
     """A stock side gets the stand-in only where there is no flash-attn."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("VERL_", "AMDLLM_TUNED"))}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
     env |= {name: str(caches / name.lower()) for name in CACHE_VARIABLES}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     if side == "amdllm":

@@ -8,11 +8,9 @@ from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 
 
-def make_batch(rows: list[dict], tokenizer: Any, by_length: bool) -> TensorDict:
+def make_batch(rows: list[dict], tokenizer: Any) -> TensorDict:
     """With GRPO's advantages. Responses are random tokens, the same in every arm."""
     samples = [sample for row in rows for sample in _group(row, tokenizer)]
-    if by_length:
-        samples.sort(key=lambda sample: len(sample[2]))
     uids, prompts, responses, advantages = zip(*samples, strict=True)
     sequences = [torch.cat(pair) for pair in zip(prompts, responses, strict=True)]
     fields = {

@@ -74,7 +74,6 @@ def measure(setting: Setting, workload: Workload, arm: str, given) -> dict | Non
         "data": str(setting.data(workload)),
         "prompts": workload.prompts // MINI_BATCHES * given.mini_batches,
         "steps": setting.steps,
-        "by_length": given.by_length,
         "profile": given.profile and f"{stem}.profile.txt",
         "result": str(result),
     }
@@ -123,7 +122,6 @@ if __name__ == "__main__":
     parser.add_argument("--arms", nargs="+", default=[arms.likely_best(), "amdllm"])
     parser.add_argument("--workloads", nargs="+", choices=["a", "b"], default=["a", "b"])
     parser.add_argument("--mini-batches", type=int, choices=range(1, MINI_BATCHES + 1), default=1, help="in a step")
-    parser.add_argument("--by-length", action="store_true", help="order samples as they finish, which splits groups")
     parser.add_argument("--same-batching", action="store_true", help="give amdllm the best stock's micro-batches")
     parser.add_argument("--profile", action="store_true", help="write a table of one more step to FOLDER/engine/")
     given = parser.parse_args()

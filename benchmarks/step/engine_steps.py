@@ -101,7 +101,7 @@ def run(job: dict) -> None:
     worker = trainer.policy.actor
 
     def batch(step: int) -> TensorDict:
-        return make_batch(rows[step * size : (step + 1) * size], worker.model_config.tokenizer, job["by_length"])
+        return make_batch(rows[step * size : (step + 1) * size], worker.model_config.tokenizer)
 
     steps = [trainer.step(batch(step)) for step in range(job["steps"])]
     chosen = [f"{part}: {path}" for part, path in getattr(worker.engine, "path", {}).items()]

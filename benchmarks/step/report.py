@@ -29,13 +29,14 @@ def print_report(runs: list[Run], ratios: dict[str, Ratio | Incomparable]) -> No
         print(f"{name:<13}{_describe(ratio) if isinstance(ratio, Ratio) else ratio}")
 
 
-def write_results(file: Path, command: str, ratios: dict[str, Ratio | Incomparable]) -> None:
+def write_results(file: Path, ratios: dict[str, Ratio | Incomparable]) -> None:
     """A ratio that is not measured is null. With none measured, nothing is written."""
     if not (measured := {name: ratio for name, ratio in ratios.items() if isinstance(ratio, Ratio)}):
         return
+    runs = [run for ratio in measured.values() for run in (ratio.stock, ratio.amdllm)]
     results = {
-        "hardware": "; ".join(dict.fromkeys(ratio.amdllm.hardware for ratio in measured.values())),
-        "command": command,
+        "hardware": "; ".join(dict.fromkeys(run.hardware for run in runs)),
+        "command": "; ".join(dict.fromkeys(run.command for run in runs)),
         "ratios": {name: round(measured[name].value, 3) if name in measured else None for name in ratios},
         "measurements": {name: asdict(ratio) for name, ratio in measured.items()},
     }

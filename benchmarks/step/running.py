@@ -1,6 +1,5 @@
 """Start one arm by its own command, and time its steps from outside."""
 
-import hashlib
 import json
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ from amdllm.cluster.processes import ending_descendants
 from benchmarks.device_memory import SAMPLE_EVERY_S, MemoryTrace, planned_memory
 from benchmarks.step import arms, journal
 from benchmarks.step.journal import Run, Step
-from benchmarks.step.setting import Setting
+from benchmarks.step.setting import Setting, digest
 
 PHASES = ("gen", "old_log_prob", "ref", "adv", "update_actor", "update_weights")
 RELEASE_S, LOG_LINES = 20, 40
@@ -36,12 +35,19 @@ class Arm:
         if self.side != "amdllm":
             return ""
         files = sorted([*arms.ROOT.glob("amdllm/**/*.py"), *arms.ROOT.glob("conf/**/*.yaml")])
-        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+        return digest(*(file.read_bytes() for file in files))
+
+
+def recorded_words(setting: Setting, arm: Arm) -> list[str]:
+    """Without this machine's paths."""
+    return [
+        word.replace(f"={arms.HERE}/", "=benchmarks/step/").replace(f"={setting.folder}/", "=FOLDER/")
+        for word in arm.words
+    ]
 
 
 def caches_of(setting: Setting, arm: Arm) -> Path:
-    machine = hashlib.sha256(setting.machine.identity.encode()).hexdigest()[:8]
-    return setting.folder / "caches" / f"{machine}-{arm.side}"
+    return setting.folder / "caches" / f"{setting.machine.identity}-{arm.side}"
 
 
 def cache_state(setting: Setting, arm: Arm) -> str:
@@ -64,12 +70,13 @@ def read_packages_once() -> None:
             reader.wait()
 
 
-def run_arm(setting: Setting, arm: Arm, steps: int, journal_file: Path) -> None:
+def run_arm(setting: Setting, arm: Arm, steps: int, journal_file: Path, command: str) -> None:
     """Ends the run after so many steps: what follows the last one is not measured."""
     caches, machine = cache_state(setting, arm), setting.machine
     if caches == "cold":  # A start that failed may have left some.
         shutil.rmtree(caches_of(setting, arm), ignore_errors=True)
-    run = Run(datetime.now(UTC).isoformat(), arm.name, machine.identity, machine.hardware, caches, arm.words, arm.code)
+    now, words = datetime.now(UTC).isoformat(), recorded_words(setting, arm)
+    run = Run(now, arm.name, machine.identity, machine.hardware, caches, command, words, arm.code)
     folder = setting.folder / "runs" / f"{arm.name}-{time.strftime('%m%d-%H%M%S')}"
     folder.mkdir(parents=True)
     print(f"{arm.name}: starting with {caches} caches. Log: {folder / 'log'}", flush=True)
@@ -134,5 +141,4 @@ def _wait_for_release(trace: MemoryTrace) -> None:
 
 
 def _mark(setting: Setting, arm: Arm) -> Path:
-    digest = hashlib.sha256(repr((arm.words, arm.code)).encode()).hexdigest()[:12]
-    return caches_of(setting, arm) / f"filled-{digest}"
+    return caches_of(setting, arm) / f"filled-{digest(arm.words, arm.code)}"

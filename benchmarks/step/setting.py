@@ -1,6 +1,7 @@
 """What all arms share: the machine, the model and the data."""
 
 import argparse
+import hashlib
 import json
 import os
 import platform
@@ -23,13 +24,13 @@ class Machine:
     def find(cls, on_cpu: bool) -> "Machine":
         cores = f"{len(os.sched_getaffinity(0))} cores"
         if on_cpu:
-            return cls(platform.node(), f"CPU, {cores}", None)
+            return cls(digest(platform.node()), f"CPU, {cores}", None)
         import torch
 
         if not torch.cuda.is_available():
             raise SystemExit("There is no GPU. --cpu runs a tiny model without one.")
         gpu = torch.cuda.get_device_properties(0)
-        return cls(f"{platform.node()} {gpu.uuid}", f"{gpu.name}, {cores}", gpu.total_memory / 2**30)
+        return cls(digest(platform.node(), str(gpu.uuid)), f"{gpu.name}, {cores}", gpu.total_memory / 2**30)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Setting:
         rows = [workload.row(index, questions, tokenizer) for index in range(workload.prompts * self.steps)]
         with replacing(self.data(workload)) as file:
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 def shared_arguments(description: str) -> argparse.ArgumentParser:

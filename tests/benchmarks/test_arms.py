@@ -8,6 +8,8 @@ from benchmarks.step.setting import Machine, Setting
 from benchmarks.step.verl_config import composed
 from benchmarks.step.workloads import WORKLOADS
 
+pytestmark = pytest.mark.filterwarnings("ignore:Disabled critic")
+
 
 def gpu(gib):
     return Setting(Path("/folder"), Machine("one", "GPU", gib), steps=4)
@@ -37,6 +39,13 @@ def test_every_setting_of_the_job_is_the_same_in_the_stock_arms():
 def test_stock_on_a_gpu_loads_no_plugin_of_the_shell(monkeypatch):
     monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "amdllm.training.plugin")
     assert "VERL_USE_EXTERNAL_MODULES" not in arms.environment(gpu(79), "best", Path("/caches"))
+
+
+def test_each_side_keeps_its_caches_apart_and_amdllm_is_left_to_manage_those_of_vllm(monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", "/elsewhere")
+    env = arms.environment(gpu(79), "amdllm", Path("/caches"))
+    assert env["XDG_CACHE_HOME"].startswith("/caches/")
+    assert env.keys().isdisjoint({"VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CACHE", "AMDLLM_CACHE"})
 
 
 def test_an_arm_names_the_parts_that_it_lacks_or_the_only_ones_that_it_has():

@@ -15,7 +15,7 @@ CLOCK = count()
 def run(arm, seconds, machine="one", caches="cold", tokens=1000, reward=0.5):
     ends = enumerate(accumulate(seconds), 1)
     steps = [Step(number, ended, tokens, reward, {"gen": 1.0}, 0.3, 50.0) for number, ended in ends]
-    return Run(f"{next(CLOCK):06}", arm, machine, f"GPU {machine}", caches, [], "", None, steps)
+    return Run(f"{next(CLOCK):06}", arm, machine, f"GPU {machine}", caches, "command", [], "", None, steps)
 
 
 def test_throughput_leaves_out_the_first_step_and_steps_that_one_side_lacks():
@@ -57,9 +57,9 @@ def test_the_journal_survives_a_cut_line_and_being_joined_with_itself(tmp_path):
 
 def test_results_hold_only_what_was_measured(tmp_path):
     file = tmp_path / "step.json"
-    write_results(file, "command", all_ratios([run("a_best", [170, 20])]))
+    write_results(file, all_ratios([run("a_best", [170, 20])]))
     assert not file.exists()
-    write_results(file, "command", all_ratios([run("a_published", [170, 30]), run("a_amdllm", [85, 10])]))
+    write_results(file, all_ratios([run("a_published", [170, 30]), run("a_amdllm", [85, 10])]))
     results = json.loads(file.read_text())
     assert (results["hardware"], results["command"]) == ("GPU one", "command")
     assert results["ratios"] == {"a_published": 3, "a_best": None, "b_best": None, "startup": None, "startup_cold": 2}
