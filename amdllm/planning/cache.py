@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 def remembered(subject: Any, compute: Callable[[], T], is_worth_keeping: Callable[[T], bool] = lambda _: True) -> T:
     """`subject` must print differently whenever the result could differ."""
-    path = _folder() / f"{hashlib.sha256(repr((_own_code(), subject)).encode()).hexdigest()}.pickle"
+    name = hashlib.sha256(repr((_own_code(), subject)).encode()).hexdigest()
+    path = cache_root() / "plans" / f"{name}.pickle"
     with suppress(Exception):  # A damaged pickle can raise anything.
         return pickle.loads(path.read_bytes())
     result = compute()
@@ -34,9 +35,9 @@ def stamp(path: Path | None) -> tuple[str, int, int, int] | None:
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _folder() -> Path:
+def cache_root() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "amdllm")
-    return Path(os.environ.get("AMDLLM_CACHE") or usual, "plans")
+    return Path(os.environ.get("AMDLLM_CACHE") or usual)
 
 
 @cache

@@ -26,6 +26,7 @@ from amdllm.planning.objective import check_objective
 from amdllm.planning.paths import place_run, settle_paths
 from amdllm.planning.ray_start import ray_start_env
 from amdllm.planning.site import Reach, Site, find_site
+from amdllm.planning.speed import plan_quick_start
 from amdllm.planning.values import check_interpolations, check_values
 from amdllm.problems import Problem, Refusal, has_error
 
@@ -174,6 +175,7 @@ def _plan_environment(
     environment.add_verl_switches(env, draft, site)
     delivery = plan_delivery(draft, site, env)
     workarounds = environment.apply_workarounds(draft, site, env, job="train")
+    plan_quick_start(draft, env)
     environment.add_verl_defaults(env)
     return env, delivery, workarounds
 

@@ -1,5 +1,6 @@
 """verl's trainer, from the check of its config to the writing of the final model."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,30 +21,28 @@ from amdllm.runs.events import Ready, Stage
 from amdllm.training.cpu.rollout import Replica
 from amdllm.training.export import export_model
 from amdllm.training.inspection import inspect_workers
+from amdllm.training.quick.start import can_start_together, register_vllm_server, starting_together
+from amdllm.training.quick.steps import stepping_quickly
 from amdllm.training.reporting import Post, Stopped, reporting, send_pulses
 from amdllm.training.scoring import CountingSampler
 from amdllm.training.shortcuts.trainer import with_shortcuts
 from amdllm.training.staging import stage_models
-
-SAMPLER_POLL_S = 0.1  # verl's 2 s would be most of a small step.
 
 
 def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[str], mailbox: Any) -> None:
     post = Post(mailbox)
     configure_verl_logging()
     RolloutReplicaRegistry.register("transformers", lambda: Replica)
+    register_vllm_server()
     _require_cluster_to_ourselves()
     stage_models(models)
     refuse_if_verl_objects(config)
     config.transfer_queue.enable = True
-    tq.init(config.transfer_queue)
     try:
         post.send(Stage("loading the models"))
-        trainer = reporting(with_shortcuts(get_trainer_cls(config.trainer.v1.trainer_mode)), post)(config=config)
-        trainer.replay_buffer.poll_interval = SAMPLER_POLL_S
-        trainer.replay_buffer.sample = CountingSampler(trainer.replay_buffer, config)
-        trainer.init()
-        agents = _start_agents(trainer)
+        trainer, agents = _start(config, post)
+        # verl would let them finish starting inside the first step, where that looks like a stall.
+        ray.get([worker.__ray_ready__.remote() for worker in getattr(agents, "agent_loop_workers", ())])
         post.send(Ready(trainer.global_steps, trainer.total_training_steps, inspect_workers(trainer, env_names)))
         send_pulses(trainer, post)
         with suppress(Stopped):
@@ -75,18 +74,29 @@ def _require_cluster_to_ourselves() -> None:
     raise refusal(message, "cluster.address", fix="wait for it to end, or use another cluster")
 
 
-def _start_agents(trainer: Any) -> Any:
+def _start(config: DictConfig, post: Post) -> tuple[Any, Any]:
+    """The queue, the trainer and its agents."""
+    kind = stepping_quickly(with_shortcuts(get_trainer_cls(config.trainer.v1.trainer_mode)))
+    with ThreadPoolExecutor(max_workers=1) as background:
+        if is_together := can_start_together(config):
+            kind = starting_together(kind, background.submit(tq.init, config.transfer_queue), _create_agents)
+        else:
+            tq.init(config.transfer_queue)
+        trainer = reporting(kind, post)(config=config)
+        trainer.replay_buffer.sample = CountingSampler(trainer.replay_buffer, config)
+        trainer.init()
+    return trainer, trainer.early_agents if is_together else _create_agents(trainer)
+
+
+def _create_agents(trainer: Any) -> Any:
     custom = trainer.config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class")
     manager = load_class_from_fqn(custom, "AgentLoopManager") if custom else AgentLoopManagerTQ
-    agents = manager.create(
+    return manager.create(
         config=trainer.config,
         llm_client=trainer.get_llm_client(),
         teacher_client=trainer.get_teacher_client(),
         reward_loop_worker_handles=trainer.get_reward_handles(),
     )
-    # verl would let them finish starting inside the first step, where that looks like a stall.
-    ray.get([worker.__ray_ready__.remote() for worker in getattr(agents, "agent_loop_workers", ())])
-    return agents
 
 
 def _fit(trainer: Any, agents: Any) -> None:

@@ -16,6 +16,7 @@ from amdllm.cluster.pinning import pinned_to
 from amdllm.generation.batcher import Batcher
 from amdllm.generation.engine import Request, stop_token_ids
 from amdllm.training import internals
+from amdllm.training.quick.places import place_of_this_process
 
 
 def server_name(rank: int) -> str:
@@ -82,8 +83,8 @@ class Server:
 class Replica(RolloutReplica):
     async def launch_servers(self) -> None:
         name = server_name(self.replica_rank)
-        node = await self.workers[0].__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
-        placement = pinned_to(node)
+        place = await self.workers[0].__ray_call__.remote(place_of_this_process)
+        placement = pinned_to(place.node_id)
         actor = ray.remote(Server).options(name=name, scheduling_strategy=placement, max_concurrency=100_000)
         server = actor.remote(self.config, self.model_config, self.replica_rank)
         await server.__ray_ready__.remote()

@@ -1,0 +1,90 @@
+"""Where the quick paths lean on verl's private parts. tests/training/quick/ and tests/contract/ fail if one changes."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from amdllm.training.quick.places import Place
+
+
+def replica_loader(name: str) -> Callable[[], type]:
+    """The registry's public `get` also calls it, which imports vLLM's server for seconds."""
+    from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+    return RolloutReplicaRegistry._registry[name]
+
+
+class ChoosingWorkerExtension:
+    """verl's vLLM server names the extension of vLLM's workers in a protected method."""
+
+    worker_extension: type | None = None
+
+    def _get_worker_extension_cls(self) -> str:
+        if chosen := self.worker_extension:
+            return f"{chosen.__module__}.{chosen.__name__}"
+        return super()._get_worker_extension_cls()  # type: ignore[misc]
+
+
+class LoadingWithServers:
+    """Hands the loading of the policy and the start of the servers to the subclass's `start_together`.
+
+    verl does one and then the other in a single protected method, and in between asks nothing of the policy's ranks.
+    """
+
+    start_together: Callable[..., Any]
+    _load_models: Callable[[], Any] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "actor_rollout_wg" and not self._load_models:
+            self._load_models, value.init_model = value.init_model, lambda: None
+        super().__setattr__(name, value)
+
+    def _setup(self) -> None:
+        from verl.trainer.ppo.v1 import trainer_base
+
+        def create(**arguments: Any) -> Any:
+            arguments["worker_group"].init_model = self._load_models
+            return self.start_together(self._load_models, **arguments)
+
+        with mock.patch.object(trainer_base, "LLMServerManager", SimpleNamespace(create=create)):
+            super()._setup()  # type: ignore[misc]
+
+
+def groups_in_rank_order(pool: Any) -> list[Any]:
+    """verl gives out ranks to the bundles of these placement groups, one after the other."""
+    from verl.single_controller.ray.base import sort_placement_group_by_node_ip
+
+    return sort_placement_group_by_node_ip(pool.get_placement_groups())
+
+
+async def start_empty_balancer(manager: Any) -> None:
+    """The second half of `LLMServerManager.create`. The agents need its handle to start."""
+    manager.server_addresses, manager.server_handles = [], []
+    await manager._init_global_load_balancer()
+
+
+@dataclass(frozen=True)
+class PlacedRank:
+    """In place of a rank's handle while its server starts. A replica asks a rank one thing: its node and GPU."""
+
+    actor: Any
+    place: Place
+
+    @property
+    def __ray_call__(self) -> Any:
+        return SimpleNamespace(remote=lambda _question: asyncio.sleep(0, self.place))
+
+
+async def start_servers(manager: Any, places: list[Place]) -> None:
+    """The first half of `LLMServerManager.create`, without waiting for the ranks to answer."""
+    group = manager.worker_group
+    ranks = [PlacedRank(actor, place) for actor, place in zip(group.workers, places, strict=True)]
+    with mock.patch.object(manager, "worker_group", SimpleNamespace(workers=ranks, world_size=group.world_size)):
+        await manager._initialize_llm_servers()
+    for replica in manager.get_replicas():
+        replica.workers = [rank.actor for rank in replica.workers]
+    servers = dict(zip(manager.server_addresses, manager.server_handles, strict=True))
+    await manager.global_load_balancer.add_servers.remote(servers)
