@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from amdllm.config.tuned_path import wanted_parts
 from amdllm.planning.batches import MINI_BATCH, SAMPLES
 from amdllm.planning.draft import GPUS, JUDGE, NODES, ROLLOUT, Draft
 from amdllm.planning.parallel import DP, TP, group_size, replica_fits, roles
@@ -36,10 +37,13 @@ def derive_layout(draft: Draft, site: Site) -> None:
         units = min(max(min(spare), 1) * len(spare), helpers)
         draft.derive(STORAGE_UNITS, units, "Each of the queue's storage units takes one of Ray's CPUs.")
     if helpers < VERL_HELPERS:
+        agents = f"{ROLLOUT}.agent.num_workers"
         reason = f"Each helper process imports torch, so verl's {VERL_HELPERS} of a kind start slowly on few cores."
-        for key in ("reward.num_workers", f"{ROLLOUT}.agent.num_workers", *([] if spare else [STORAGE_UNITS])):
+        for key in ("reward.num_workers", agents, *([] if spare else [STORAGE_UNITS])):
             draft.derive(key, helpers, reason)
         draft.derive("data.dataloader_num_workers", 0, reason)
+        if site.platform != "cpu" and "quick_steps" in wanted_parts(draft["tuned_path"]):
+            draft.derive(agents, min(2 * helpers, VERL_HELPERS), "With fewer agent workers, the GPU waits for them.")
     if site.embedded and not site.assumed:
         _derive_ray_resources(draft, site)
     _check_room(draft, site)

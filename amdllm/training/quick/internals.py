@@ -1,11 +1,16 @@
-"""Where the quick paths lean on verl's private parts. tests/training/quick/ and tests/contract/ fail if one changes."""
+"""Every use of a private part of verl or TransferQueue here. tests/training/quick/ fails when one changes."""
 
 import asyncio
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
+
+import psutil
+import ray
 
 from amdllm.training.quick.places import Place
 
@@ -88,3 +93,21 @@ async def start_servers(manager: Any, places: list[Place]) -> None:
         replica.workers = [rank.actor for rank in replica.workers]
     servers = dict(zip(manager.server_addresses, manager.server_handles, strict=True))
     await manager.global_load_balancer.add_servers.remote(servers)
+
+
+def make_agent_loops_with(instantiate: Callable[..., Any]) -> None:
+    """verl makes an agent loop for each sample, by its module's one use of Hydra."""
+    module = importlib.import_module("verl.experimental.agent_loop.agent_loop")
+    vars(module)["hydra"] = SimpleNamespace(utils=SimpleNamespace(instantiate=instantiate))
+
+
+def count_cores_once(_actor: Any = None) -> None:
+    """TransferQueue counts the physical cores for each row that it moves, by reading a file for each logical one."""
+    from transfer_queue.utils import common
+
+    common.psutil = SimpleNamespace(cpu_count=cache(psutil.cpu_count))
+
+
+def storage_units() -> list[Any]:
+    """TransferQueue keeps their handles private, but names them."""
+    return [ray.get_actor(name) for name in ray.util.list_named_actors() if name.startswith("TransferQueueStorageUnit")]

@@ -1,11 +1,13 @@
-"""Take the waiting out of a step: verl's poll for answers, and its garbage collections."""
+"""Take the waiting out of a step: verl's poll for answers, its garbage collections, and its work for each sample."""
 
 from typing import Any
 
 import ray
 
 from amdllm.config.tuned_path import is_wanted
+from amdllm.training.quick.agents import hasten_agent
 from amdllm.training.quick.heap import freeze_heap
+from amdllm.training.quick.internals import count_cores_once, storage_units
 
 SAMPLER_POLL_S = 0.05  # verl's 2 s would be most of a small step.
 
@@ -23,12 +25,18 @@ def stepping_quickly(base: type) -> type:
             self.freeze_heaps([*self.actor_rollout_wg.workers, *self.llm_server_manager.server_handles])
             super().on_init_end()
 
+        def fit(self, agents: Any) -> None:
+            workers, units = getattr(agents, "agent_loop_workers", ()), storage_units()
+            ray.get([worker.__ray_call__.remote(hasten_agent) for worker in workers])
+            ray.get([unit.__ray_call__.remote(count_cores_once) for unit in units])
+            self.freeze_heaps([*workers, *(self.get_reward_handles() or ()), *units])
+            super().fit(agents)
+
         def on_step_end(self) -> None:
             """The first step imports and compiles much that stays."""
             if self.is_first_step:
                 self.is_first_step = False
-                agents = getattr(self.agent_loop_manager, "agent_loop_workers", ())
-                self.freeze_heaps([*self.actor_rollout_wg.workers, *agents, *(self.get_reward_handles() or ())])
+                self.freeze_heaps(self.actor_rollout_wg.workers)
             super().on_step_end()
 
         def freeze_heaps(self, actors: list[Any]) -> None:

@@ -5,6 +5,7 @@ Each step takes WEIGHTLESS_STEP_S and gives every sequence the same token. Nothi
 
 import os
 import time
+from types import SimpleNamespace
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
@@ -43,6 +44,9 @@ def _worker_class():
     class Worker(WorkerBase):
         def load_model(self, **_):
             print(f"Rank {self.rank} has the mask '{os.environ.get('CUDA_VISIBLE_DEVICES')}'", flush=True)
+            print(f"It loads its model at {time.time()}", flush=True)
+            model = SimpleNamespace(compute_logits=None, model=SimpleNamespace(layers=[]))  # For verl to patch.
+            self.model_runner = SimpleNamespace(model=model, vllm_config=self.vllm_config)
             config = self.model_config.hf_config
             if width := getattr(config, "moe_intermediate_size", None):
                 Weightless.get_device_name = classmethod(lambda *_: "Made up")
@@ -74,7 +78,7 @@ def _worker_class():
         def _nothing(self, *_, **__):
             pass
 
-        init_device = initialize_from_config = update_max_model_len = reset_encoder_cache = _nothing
+        init_device = initialize_from_config = update_max_model_len = reset_encoder_cache = reset_mm_cache = _nothing
 
     return Worker
 

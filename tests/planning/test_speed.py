@@ -1,0 +1,38 @@
+import pytest
+
+from amdllm.planning.speed import EXECUTOR, KEEP_COMPILED
+from tests.support.plans import node, qwen_plan
+
+TP = "actor_rollout_ref.rollout.tensor_model_parallel_size"
+
+
+def executors(planned):
+    return [derived.value for derived in planned.derived if derived.key == EXECUTOR]
+
+
+def test_a_server_of_one_gpu_gets_no_worker_process_and_the_plan_says_so():
+    planned = qwen_plan(f"{TP}=1")
+    assert executors(planned) == ["uni"]
+    assert planned.env[KEEP_COMPILED].owner == "tuned_path.quick_start"
+
+
+@pytest.mark.parametrize("words", [[f"{TP}=2"], [f"{TP}=1", f"+{EXECUTOR}=mp"]])
+def test_other_servers_keep_their_executor(words):
+    assert not executors(qwen_plan(*words))
+
+
+@pytest.mark.parametrize("name", ["VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CACHE"])
+def test_the_users_own_word_on_the_cache_stands(name):
+    assert KEEP_COMPILED not in qwen_plan(shell={name: "1"}).env
+
+
+@pytest.mark.parametrize("key", ["quick_start", "enabled"])
+def test_nothing_is_derived_with_the_key_off(key):
+    planned = qwen_plan(f"{TP}=1", f"tuned_path.{key}=false")
+    assert not executors(planned) and KEEP_COMPILED not in planned.env
+
+
+@pytest.mark.parametrize(("words", "agents"), [([], 8), (["tuned_path.quick_steps=false"], 4)])
+def test_a_gpu_gets_an_agent_worker_for_every_two_cores(words, agents):
+    planned = qwen_plan(*words, nodes=[node(gpus=1, cores=16)])
+    assert planned.config.actor_rollout_ref.rollout.agent.num_workers == agents

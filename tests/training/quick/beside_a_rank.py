@@ -1,0 +1,88 @@
+"""Starts our vLLM server as a run does, beside an actor in place of a rank, and writes down what happened.
+
+vLLM's server, scheduler and executor are the real ones, and its worker is the weightless stand-in.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import ray
+from verl.workers.rollout.llm_server import LLMServerManager
+
+from amdllm.cluster.connection import embedded
+from amdllm.training.quick import internals
+from amdllm.training.quick.places import place_of_this_process
+from amdllm.training.quick.start import register_vllm_server
+from tests.support.plans import DATA, node, plan, spelt_out
+
+SETTINGS = """
+    +recipe=grpo_qwen data.max_prompt_length=512 data.max_response_length=6 rollout.max_model_len=1024
+    +rollout.enable_sleep_mode=false rollout.free_cache_engine=false rollout.dtype=float16 rollout.enforce_eager=true
+    +ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=16 memory.check=false
+"""
+HELD_S = 5
+
+
+class Rank:
+    def __init__(self):
+        self.worker_dict = {"policy": SimpleNamespace(rollout=None)}
+
+    def load(self):
+        self.worker_dict["policy"].rollout = "an adapter"
+
+
+def has_loaded_its_extension():
+    """verl's extension asks for the stacks' file, by loading our plugin."""
+    engines = [process for process in psutil.Process().children(recursive=True) if "EngineCor" in process.name()]
+    return any("amdllm-stacks" in os.path.realpath(fd) for e in engines for fd in Path(f"/proc/{e.pid}/fd").iterdir())
+
+
+async def observe(config):
+    rank = ray.remote(num_gpus=1)(Rank).remote()
+    place = await rank.__ray_call__.remote(place_of_this_process)
+    manager = LLMServerManager(config=config, worker_group=SimpleNamespace(workers=[rank], world_size=1))
+    await internals.start_empty_balancer(manager)
+    client, start = manager.get_client(), asyncio.create_task(internals.start_servers(manager, [place]))
+    while not (start.done() or has_loaded_its_extension()):
+        await asyncio.sleep(1)
+    await asyncio.wait([start], timeout=HELD_S)
+    released_at = time.time()
+    await rank.load.remote()
+    await start
+    (server,) = manager.server_handles
+
+    def ask(**more):
+        return client.generate("id", prompt_ids=[3, 4], sampling_params={"temperature": 1.0, **more})
+
+    whole, long = await ask(), asyncio.create_task(ask(max_tokens=1000))
+    await asyncio.sleep(2)
+    await server.abort_all_requests.remote()
+    aborted = await long
+    describe = lambda s: (s.engine.vllm_config.parallel_config.distributed_executor_backend, dict(os.environ))  # noqa: E731
+    executor, env = await server.__ray_call__.remote(describe)
+    return {
+        "released_at": released_at,
+        "whole": whole.model_dump(),
+        "aborted": aborted.model_dump(),
+        "executor": executor,
+        "env": {name: value for name, value in env.items() if name.startswith("VLLM_")},
+        "has_its_rank": manager.get_replicas()[0].workers == [rank],
+    }
+
+
+def main(model, result):
+    planned = plan(*spelt_out(SETTINGS), f"model={model}", *DATA, *sys.argv[3:], nodes=[node("cuda", gpus=1)])
+    os.environ.update(planned.env_values())
+    register_vllm_server()
+    with embedded(planned.config, {"CUDA_VISIBLE_DEVICES": "0"}):
+        Path(result).write_text(json.dumps(asyncio.run(observe(planned.config))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:3])

@@ -1,0 +1,47 @@
+"""Our server over verl's and the real vLLM, whose worker is a stand-in. AMDLLM_VLLM_PATH names another vLLM."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from amdllm.data.tiny import WORDS
+from tests.support.commands import REPOSITORY, SHELL
+from tests.support.models import write_random_model
+
+VLLM = os.environ.get("AMDLLM_VLLM_PATH", str(REPOSITORY / ".venv-vllm"))
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not Path(VLLM.split(":")[0]).exists(), reason="make install-vllm")]
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("vllm")
+    write_random_model(scratch / "model", "qwen2", vocab_size=len(WORDS) + 3, max_position_embeddings=4096)
+    path = f"{REPOSITORY}:{REPOSITORY}/tests/support/weightless_vllm:{VLLM}"
+    env = SHELL | {"PYTHONPATH": path, "AMDLLM_CACHE": str(scratch / "cache"), "WEIGHTLESS_STEP_S": "0.05"}
+    command = [sys.executable, Path(__file__).with_name("beside_a_rank.py"), scratch / "model", scratch / "seen.json"]
+    ended = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
+    assert ended.returncode == 0, ended.stdout[-9000:]
+    return json.loads((scratch / "seen.json").read_text()) | {"log": ended.stdout, "cache": scratch / "cache"}
+
+
+def test_the_worker_loads_nothing_before_the_rank_has(seen):
+    assert float(re.search(r"It loads its model at (\S+)", seen["log"])[1]) > seen["released_at"]
+    assert "Rank 0 has the mask '0'" in seen["log"]
+    assert seen["executor"] == "uni" and seen["has_its_rank"]
+
+
+def test_an_answer_has_all_its_ids_even_if_it_is_aborted(seen):
+    assert (seen["whole"]["token_ids"], seen["whole"]["stop_reason"]) == ([5] * 6, "completed")
+    assert seen["aborted"]["stop_reason"] == "aborted"
+    assert 1 < len(seen["aborted"]["token_ids"]) < 1000
+
+
+def test_vllm_has_a_cache_of_its_own(seen):
+    (mark,) = seen["cache"].glob("vllm/*/0/sound")
+    assert seen["env"]["VLLM_CACHE_ROOT"] == str(mark.parent)
+    assert seen["env"]["VLLM_DISABLE_COMPILE_CACHE"] == "0"
