@@ -31,6 +31,7 @@ from amdllm.training.tuned_model import Targets
 class TunedEngine(FSDPEngineWithLMHead):
     """What the policy and the critic share. `path` and `notices` say what was chosen, and why."""
 
+    fuses = True
     optimizer_config: Any
     packing: Packing  # Of the micro-batch in hand.
 
@@ -56,8 +57,8 @@ class TunedEngine(FSDPEngineWithLMHead):
             self.choose_layers()
 
     def choose_optimizer(self) -> None:
-        on_host = self.device.type == "cpu" or self.engine_config.offload_policy
-        if self.engine_config.forward_only or on_host or not is_wanted("fused_optimizer"):
+        steps_here = not (self.engine_config.forward_only or self.engine_config.offload_policy)
+        if not (self.fuses and steps_here and is_wanted("fused_optimizer")):
             return
         config, given = self.optimizer_config, {**(self.optimizer_config.override_optimizer_config or {})}
         is_adamw = (config.optimizer_impl, config.optimizer) == ("torch.optim", "AdamW")
@@ -66,13 +67,12 @@ class TunedEngine(FSDPEngineWithLMHead):
             self.path["optimizer"] = "fused"
 
     def choose_layers(self) -> None:
-        if self.device.type == "cpu" or self.model_config.use_liger or not self.may_use("fused_layers"):
+        if not self.fuses or self.model_config.use_liger or not self.may_use("fused_layers"):
             return
         heads, _, width, *_ = self.attention_shape()
         hidden = self.model_config.hf_config.hidden_size
-        if self.passes_everywhere(
-            "The fused layers", partial(check_layers, hidden, heads, width, self.dtype, self.device)
-        ):
+        check = partial(check_layers, hidden, heads, width, self.dtype, self.device)
+        if self.passes_everywhere("A fused layer", check):
             tuned_layers.fuse_layers(self.module)
             self.path["layers"] = "fused"
 

@@ -18,6 +18,7 @@ def qwen(tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_tuned_path_trains_as_verls_own_does(tied, strategy, dtype, assert_near, tmp_path, monkeypatch, device):
     write_random_model(tmp_path, "qwen2", tie_word_embeddings=tied)
+    monkeypatch.setattr(EngineRegistry.get_engine_cls("language_model", strategy), "fuses", True)  # On a CPU too.
     tuned = build_engine(tmp_path, strategy, dtype=dtype)
     monkeypatch.setenv("AMDLLM_TUNED_PATH", "")
     stock = build_engine(tmp_path, strategy, dtype=dtype)
@@ -27,7 +28,7 @@ def test_the_tuned_path_trains_as_verls_own_does(tied, strategy, dtype, assert_n
     assert ("SDPA" in tuned.path["attention"]) == (device.type == "cpu"), tuned.notices
     assert stock.path["attention"].startswith("verl") and stock.path["head"] == "verl"
     assert tuned.path["prompts"] == "shared" and stock.path.keys() == {"attention", "head"}
-    assert ("layers" in tuned.path) == ("optimizer" in tuned.path) == (device.type != "cpu")
+    assert tuned.path["layers"] == tuned.path["optimizer"] == "fused" and tuned.optimizer.defaults["fused"]
     assert tuned.notices == stock.notices == []
     before = infer(stock)
     for name, values in infer(tuned).items():

@@ -12,6 +12,8 @@ on_cpu = partial(EngineRegistry.register, backend="fsdp2", device="cpu")
 
 
 class _AlreadyOnCpu(internals.NoPinnedOffload):
+    fuses = False  # Triton could only be interpreted.
+
     def to(self, *args: Any, **kwargs: Any) -> None:
         """Nothing can move, and verl would collect garbage around every phase."""
 
