@@ -35,6 +35,17 @@ def _has_room(node: Node, gpus: int) -> bool:
     return node.ray_gpus - node.busy_gpus >= gpus and node.ray_cpus - node.busy_cpus >= CPUS_PER_RANK * gpus
 
 
+def has_queue() -> bool:
+    """Whether verl's transfer queue, of which a cluster has one, is there or starting."""
+    import ray
+
+    try:
+        ray.get_actor("TransferQueueController", namespace="transfer_queue")
+    except ValueError:
+        return False
+    return True
+
+
 def require_shared(plan: Plan) -> None:
     """verl puts its agent and reward workers on nodes without a GPU too, and they read the model's tokenizer."""
     import ray

@@ -21,6 +21,7 @@ from amdllm.runs.events import Ready, Stage
 from amdllm.training.cpu.rollout import Replica
 from amdllm.training.export import export_model
 from amdllm.training.inspection import inspect_workers
+from amdllm.training.nodes import has_queue
 from amdllm.training.quick.start import can_start_together, register_vllm_server, starting_together
 from amdllm.training.quick.steps import stepping_quickly
 from amdllm.training.reporting import Post, Stopped, reporting, send_pulses
@@ -64,9 +65,7 @@ def refuse_if_verl_objects(config: DictConfig) -> None:
 
 
 def _require_cluster_to_ourselves() -> None:
-    try:
-        ray.get_actor("TransferQueueController", namespace="transfer_queue")
-    except ValueError:
+    if not has_queue():
         return
     message = (
         "Another verl run is using this cluster. The two would share one queue, and train on each other's samples."

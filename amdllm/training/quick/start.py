@@ -1,8 +1,9 @@
 """Start a run's processes side by side. verl starts each kind when the one before it is ready."""
 
 import asyncio
+import importlib
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
@@ -12,7 +13,9 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from amdllm.config.tuned_path import is_wanted
 from amdllm.problems import RunFailure
+from amdllm.training.nodes import has_queue
 from amdllm.training.quick import internals
+from amdllm.training.quick.hold import LOOK_EVERY_S
 from amdllm.training.quick.places import Place, place_of_this_process, probe_bundles
 
 
@@ -52,16 +55,24 @@ def starting_together(base: type, queue_start: Future, create_agents: Callable[[
             self.llm_server_manager = manager = LLMServerManager(**arguments)
             places = ray.get(probes)
 
+            ranks, server_module = arguments["worker_group"].workers, manager.rollout_replica_class.__module__
+
             def start_ranks() -> None:
-                _require_ranks_at(places, arguments["worker_group"].workers)
+                _require_ranks_at(places, ranks)
                 load_models()
+                _import_ahead(server_module, ranks)
 
             def start_agents() -> None:
-                queue_start.result()  # An agent that finds no queue makes one of its own.
+                # An agent waits for a queue that is starting, but makes one of its own if it finds none.
+                while not (has_queue() or queue_start.done()):
+                    wait([queue_start], timeout=LOOK_EVERY_S)
                 self.early_agents = create_agents(self)
+                _import_ahead(server_module, self.early_agents.agent_loop_workers)
+                queue_start.result()
 
             async def start_all() -> None:
                 await internals.start_empty_balancer(manager)
+                _import_ahead(server_module, [manager.global_load_balancer])
                 servers = internals.start_servers(manager, places)
                 await asyncio.gather(servers, asyncio.to_thread(start_ranks), asyncio.to_thread(start_agents))
 
@@ -69,6 +80,12 @@ def starting_together(base: type, queue_start: Future, create_agents: Callable[[
             return manager
 
     return StartingTogether
+
+
+def _import_ahead(module: str, actors: list[Any]) -> None:
+    """Ray imports an actor's class in each process that is given its handle, and a vLLM server's takes seconds."""
+    for actor in actors:
+        actor.__ray_call__.remote(lambda _: importlib.import_module(module).__name__)
 
 
 def _require_ranks_at(places: list[Place], ranks: list[Any]) -> None:

@@ -71,4 +71,4 @@ def _end_hold_when_loaded(hold: Path, ranks: list[Any]) -> None:
         while not all(ray.get([rank.__ray_call__.remote(has_loaded) for rank in ranks])):
             time.sleep(LOOK_EVERY_S)
     finally:
-        hold.unlink()
+        hold.unlink(missing_ok=True)

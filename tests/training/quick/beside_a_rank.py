@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import psutil
 import ray
 from verl.workers.rollout.llm_server import LLMServerManager
 
+from amdllm.cluster import stacks
 from amdllm.cluster.connection import embedded
 from amdllm.training.quick import internals
 from amdllm.training.quick.places import place_of_this_process
@@ -38,9 +40,13 @@ class Rank:
 
 
 def has_loaded_its_extension():
-    """verl's extension asks for the stacks' file, by loading our plugin."""
-    engines = [process for process in psutil.Process().children(recursive=True) if "EngineCor" in process.name()]
-    return any("amdllm-stacks" in os.path.realpath(fd) for e in engines for fd in Path(f"/proc/{e.pid}/fd").iterdir())
+    """Importing it loads verl and so our plugin, which opens a file for stacks."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            files = [os.path.realpath(descriptor) for descriptor in Path(f"/proc/{process.pid}/fd").iterdir()]
+            if "spawn_main" in str(process.cmdline()) and any(stacks.NAME in file for file in files):
+                return True
+    return False
 
 
 async def observe(config):
