@@ -67,9 +67,9 @@ test-sky: install-sky
 
 # In the environment that has the GPU's torch, Triton and vLLM, such as AMD's image. Nothing is installed.
 test-gpu:
-	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/diagnosis tests/kernels tests/training tests/tuning tests/end_to_end
+	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/diagnosis tests/kernels tests/serving tests/training tests/tuning tests/end_to_end
 
-test-long: install test-images
+test-long: install install-vllm test-images
 	$(PYTHON) -m venv --clear .venv-git
 	.venv-git/bin/pip install --quiet torch==2.13.0 'amdllm[train] @ git+file://localhost$(CURDIR)'
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.txt' --include '*.safetensors'

@@ -19,7 +19,7 @@ def test_the_table_of_workarounds_is_current():
 def test_every_key_recipe_and_architecture_is_documented():
     keys = flatten(own_defaults())
     pages = {"tune": "tuning", "ab": "tuned-files", "prepare": "data", "scoring": "rewards", "memory": "plan"}
-    pages |= {"recovery": "recovery", "serve": "serving"}
+    pages |= {"recovery": "recovery", "serve": "serving", "tuned_path": "tuned-path"}
     expected = [(pages.get(key.partition(".")[0], "configuration"), key) for key in keys if "workarounds." not in key]
     expected += [("recipes", path.stem) for path in RECIPES.glob("*.yaml")]
     expected += [("tuned-path", name) for name in ARCHITECTURES]

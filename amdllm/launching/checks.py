@@ -12,6 +12,7 @@ from amdllm.hardware.node import Node
 from amdllm.launching.request import FLAG_VERBS, Request
 from amdllm.launching.skyserve import as_service
 from amdllm.planning.draft import GPUS, NODES, Draft, refusing_bad_values
+from amdllm.planning.gemms import plan_gemms
 from amdllm.planning.keys import settle_strays
 from amdllm.planning.models import assign_models
 from amdllm.planning.plan import check_keys, make_plan
@@ -96,11 +97,12 @@ def _check_values(request: Request) -> list[Problem]:
 def _check_tuning(request: Request) -> list[Problem]:
     if has_error(problems := _check_names(request)):
         return problems
-    if not request["tune.replay"]:
+    planner = plan_gemms if request["tune.gemms"] else plan_tuning
+    if not request["tune.replay"] and not request["tune.gemms"]:
         assign_models(Draft(request.job), example="+recipe=grpo_qwen3_moe")
     try:
         job = replace(compose_job([*request.words, "tune.dry_run=true"], needs_verl=False), strays=[])
-        return problems + plan_tuning(job, [NO_GPUS], shell={}).problems
+        return problems + planner(job, [NO_GPUS], shell={}).problems
     except Refusal as refused:
         return problems + [_unless_the_nodes_may_have_it(problem) for problem in refused.problems]
 
@@ -116,7 +118,11 @@ def _check_serving(request: Request) -> list[Problem]:
 
 
 def _unless_the_nodes_may_have_it(problem: Problem) -> Problem:
-    return replace(problem, severity="warning") if problem.keys in (("model",), ("tune.replay",)) else problem
+    return (
+        replace(problem, severity="warning")
+        if problem.keys in (("model",), ("tune.replay",), ("tune.gemms",))
+        else problem
+    )
 
 
 _CHECKS: dict[str, Callable[[Request], list[Problem]]] = {

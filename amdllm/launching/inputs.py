@@ -11,7 +11,7 @@ from amdllm.launching.request import FLAG_VERBS, Request
 from amdllm.planning.paths import INPUTS, expanded
 from amdllm.planning.serving import served_folder
 
-PATH_KEYS = ("model", *INPUTS, "data.custom_cls.path", "tune.replay", "tuning_run")
+PATH_KEYS = ("model", *INPUTS, "data.custom_cls.path", "tune.replay", "tune.gemms", "tuning_run")
 # SkyPilot reads this file in place of .gitignore, which may well list the folder that the copy is in.
 MARK_OF_A_COPY = ".skyignore"
 _MARKS_OF_NO_SOURCE = ("run.json", "pyvenv.cfg", "conda-meta", f"code/{MARK_OF_A_COPY}")

@@ -42,9 +42,10 @@ def image(options: Options) -> str:
 
 
 def setup_for_image(options: Options, python: str) -> str:
-    """pip leaves alone a package that the image has."""
-    packages = read_conf("launcher/nodes.yaml")["packages"]
-    return options.setup or shlex.join([python, "-m", "pip", "install", "--quiet", *packages])
+    """An image of the user's own is left as it is."""
+    if options.setup or options.image:
+        return options.setup or "true"
+    return shlex.join([python, "-m", "pip", "install", "--quiet", *read_conf("launcher/nodes.yaml")["packages"]])
 
 
 def node_flags(request: Request) -> list[str]:

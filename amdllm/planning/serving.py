@@ -77,7 +77,7 @@ def plan_serving(job: Job, nodes: Sequence[Node], shell: Mapping[str, str] = os.
         else:
             engine_options.lay_into_rollout(draft, site, given)
         _check_model(draft, site)
-        delivery, workarounds = plan_delivery(draft, site, env), _apply_workarounds(draft, site, env)
+        delivery, workarounds = plan_delivery(draft, site, env), apply_workarounds(draft, site, env, "serve")
         if on_cpu:
             options, gpus = engine_options.cpu_options(draft, given), 0
         else:
@@ -171,12 +171,6 @@ def _check_model(draft: Draft, site: Site) -> None:
         fitting = max(ranks for ranks in range(1, tp) if size.heads_split(ranks))
         message = f"{size.heads} attention heads, with {size.kv_heads} for keys, do not split over {tp} GPUs."
         draft.reject(message, "serve.tp", mend={"serve.tp": fitting})
-
-
-def _apply_workarounds(draft: Draft, site: Site, env: Environment) -> list[Workaround]:
-    """Those for `tune` are what any process needs that runs vLLM under Ray without verl."""
-    applied = [entry for job in ("tune", "serve") for entry in apply_workarounds(draft, site, env, job)]
-    return list({entry.name: entry for entry in applied}.values())
 
 
 def _own_variables(site: Site, scaling: Scaling, spans_nodes: bool) -> dict[str, str]:

@@ -16,6 +16,7 @@ packages:
   - pyyaml
   - ray[default,serve,train]==2.58.0
   - rich>=13
+  - threadpoolctl
   - verl==0.9.0
   - math-verify>=0.9
   - tokenizers>=0.20

@@ -1,4 +1,4 @@
-jobs: [train, tune]
+jobs: [train, tune, serve]
 versions:
   python: ">=3.14"
   tensorizer: "<2.12.1"

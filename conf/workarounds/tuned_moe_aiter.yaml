@@ -1,3 +1,4 @@
+jobs: [train, serve]
 platforms: [rocm]
 rollout: vllm
 if_env:

@@ -1,3 +1,4 @@
+jobs: [train, serve]
 rollout: vllm
 if_env:
   VLLM_TUNED_CONFIG_FOLDER: "?*"

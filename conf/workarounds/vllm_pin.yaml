@@ -1,4 +1,4 @@
-jobs: [train, tune]
+jobs: [train, tune, serve]
 platforms: [rocm]
 rollout: vllm
 versions:
