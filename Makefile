@@ -67,7 +67,7 @@ test-sky: install-sky
 
 # In the environment that has the GPU's torch, Triton and vLLM, such as AMD's image. Nothing is installed.
 test-gpu:
-	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/diagnosis tests/kernels tests/serving tests/training tests/tuning tests/end_to_end
+	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/benchmarks tests/diagnosis tests/kernels tests/serving tests/training tests/tuning tests/end_to_end
 
 test-long: install install-vllm test-images
 	$(PYTHON) -m venv --clear .venv-git

@@ -69,14 +69,19 @@ class ModelSize:
         is_latent = self.cached_width != 2 * self.kv_width
         return self.layers * self.cached_width * value_bytes // (1 if is_latent else min(ranks, self.kv_heads))
 
-    def saved_bytes(self, value_bytes: int) -> int:
-        """What the backward pass needs of one token in one layer. A norm keeps its input in float32."""
-        norms = 2 * self.hidden * (4 + 2 * value_bytes)
+    def saved_bytes(self, value_bytes: int, fused: bool) -> int:
+        """What the backward pass needs of one token in one layer.
+
+        Unless they are fused, a norm keeps its input once more, in float32, and SwiGLU the gate's activation.
+        """
+        norm_input = value_bytes + (0 if fused else 4)
+        norms = 2 * self.hidden * (norm_input + value_bytes)
         attention = 2 * (self.query_width + self.kv_width) * value_bytes
         if self.family.startswith(NORMED_HEADS):
-            attention += (self.query_width + self.kv_width) * (4 + value_bytes)
+            attention += (self.query_width + self.kv_width) * norm_input
+        inner = 3 if fused and not self.expert_layers else 4
         routed = self.topk * 3 * self.hidden if self.expert_layers else 0  # The copies that go to experts and back.
-        return norms + attention + (4 * self.active_width + routed) * value_bytes
+        return norms + attention + (inner * self.active_width + routed) * value_bytes
 
     def working_bytes(self, value_bytes: int) -> int:
         """What one token holds at most inside a layer that saves nothing."""

@@ -70,11 +70,12 @@ def test_a_model_with_layers_that_the_estimate_does_not_know_keeps_checkpointing
 
 def test_a_larger_card_gets_faster_settings_and_is_used():
     large, usual, small = planned(platform="mi355x"), planned(), planned(platform="cuda", gpus=4, gib=62)
-    assert choices(large) == (32768, False, False, False)
-    assert choices(usual) == (16384, False, False, False)
-    assert choices(small) == (12288, True, True, False)
+    assert choices(large) == (49152, False, False, False)
+    assert choices(usual) == (24576, False, False, False)
+    assert choices(small) == (16384, True, True, False)
     for found in (large, usual, small):
         assert found.problems == [] and 0.6 < found.memory.peak[0] / found.memory.gpu_bytes <= 0.85
+    assert choices(planned("tuned_path.fused_layers=false")) == (16384, False, False, False)
     assert any("memory estimate, for a GPU of 192 GiB" in derived.reason for derived in usual.derived)
 
 
@@ -110,7 +111,7 @@ def test_what_does_not_fit_gets_the_cheapest_change_that_does(words, message, fi
 
 
 def test_what_fits_only_while_answers_are_short_gets_a_warning():
-    (problem,) = planned(f"actor.ppo_micro_batch_size_per_gpu=8 {CHECKPOINTING}=false").problems
+    (problem,) = planned(f"actor.ppo_micro_batch_size_per_gpu=16 {CHECKPOINTING}=false").problems
     assert problem.severity == "warning" and "average half of their limit" in problem.message
 
 

@@ -34,6 +34,7 @@ class Load:
     sequence_shards: Mapping[str, int]
     is_dynamic: Mapping[str, bool]
     fused_head: bool
+    fused_layers: frozenset[str]  # The roles that have them.
     lora_rank: int
 
     def tokens_each(self, role: str) -> int:
@@ -124,7 +125,8 @@ class _Engine:
     def update(self) -> Parts:
         """The largest of the backward pass's start, its end and the optimizer's step."""
         size, tokens = self.size, self._tokens(self.role)
-        saved, in_flight = size.saved_bytes(self.value_bytes), 2 * size.active_width * self.value_bytes
+        saved = size.saved_bytes(self.value_bytes, self.role in self.load.fused_layers)
+        in_flight = 2 * size.active_width * self.value_bytes
         if self.settings(f"{MODELS[self.role]}.enable_gradient_checkpointing"):
             kept, in_layer = size.layers * size.hidden * self.value_bytes, saved + in_flight
         else:

@@ -10,7 +10,7 @@ from amdllm.planning import parallel
 from amdllm.planning.batches import is_dynamic, passes, samples_in_pass, share_of
 from amdllm.planning.draft import ACTOR, GPUS, MODEL, NODES, Draft
 from amdllm.planning.lengths import longest_sequence, sequence_shards
-from amdllm.planning.memory.estimate import GIB, Load, Parts, Settings, cache_shortfall, estimate
+from amdllm.planning.memory.estimate import GIB, MODELS, Load, Parts, Settings, cache_shortfall, estimate
 from amdllm.planning.memory.search import Changes, Search, changed, fits
 from amdllm.planning.site import Site
 from amdllm.problems import error
@@ -66,6 +66,7 @@ def _load(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Load | None:
         sequence_shards={role: sequence_shards(draft, role) for role in passes(draft)},
         is_dynamic={role: is_dynamic(draft, role) for role in passes(draft)},
         fused_head=_has_fused_head(draft, sizes[ACTOR]),
+        fused_layers=frozenset(role for role in roles if _has_fused_layers(draft, role, sizes[role])),
         lora_rank=draft.lora_rank,
     )
 
@@ -79,8 +80,17 @@ def _has_fused_head(draft: Draft, size: ModelSize) -> bool:
     if draft[f"{MODEL}.use_fused_kernels"]:
         return True
     needs_logits = draft["distillation.enabled"] or draft[f"{ACTOR}.calculate_sum_pi_squared"]
-    is_covered = size.is_plain and draft[f"{MODEL}.use_remove_padding"] and sequence_shards(draft, ACTOR) == 1
-    return bool("fused_head" in wanted_parts(draft["tuned_path"]) and is_covered and not needs_logits)
+    return _is_on_tuned_path(draft, ACTOR, size, "fused_head") and not needs_logits
+
+
+def _has_fused_layers(draft: Draft, role: str, size: ModelSize) -> bool:
+    has_own_attention = draft[f"{MODELS[role]}.override_config.attn_implementation"]
+    return _is_on_tuned_path(draft, role, size, "packed_attention", "fused_layers") and not has_own_attention
+
+
+def _is_on_tuned_path(draft: Draft, role: str, size: ModelSize, *parts: str) -> bool:
+    is_covered = size.is_plain and draft[f"{MODELS[role]}.use_remove_padding"] and sequence_shards(draft, role) == 1
+    return bool(is_covered and set(parts) <= set(wanted_parts(draft["tuned_path"])))
 
 
 def _fit(draft: Draft, load: Load) -> None:
