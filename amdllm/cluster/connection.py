@@ -34,6 +34,7 @@ EMBEDDED_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+REMEMBERED_TASKS = 5000  # Ray's own 100,000 make its head grow by 300 MiB over a run's first steps.
 # Ray's head speaks gRPC, so it answers HTTP/2's opening words with a frame whose fourth byte says "settings".
 HTTP2_GREETING, HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 GREETING_TIMEOUT_S = 10
@@ -69,6 +70,8 @@ def joined(address: str, config: DictConfig) -> Iterator[None]:
 def embedded(config: DictConfig, env_changes: Mapping[str, str | None]) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="amdllm-") as rendezvous:
         _change_env({**DRIVER_ENV, **EMBEDDED_ENV, **env_changes, "AMDLLM_RENDEZVOUS_DIR": rendezvous})
+        if not config.ray_kwargs.get("timeline_json_file"):
+            os.environ.setdefault("RAY_task_events_max_num_task_in_gcs", str(REMEMBERED_TASKS))
         with _authenticating(), ending_descendants(), _disconnecting():
             with internals.no_metadata_query(), internals.job_id_of_this_process():
                 _init({"include_dashboard": False} | _init_options(config) | {"address": "local"})
