@@ -8,7 +8,7 @@ WITH_VLLM := PYTHONPATH=$(CURDIR)/.venv-vllm CUDA_VISIBLE_DEVICES= $(SANDBOX) $(
 ENGINE ?= docker
 include docker/pins.env
 
-.PHONY: install install-vllm install-sky demo lint test test-runs test-parts test-vllm test-sky test-gpu test-long chaos docs lock
+.PHONY: install install-vllm install-sky demo lint test test-runs test-parts test-serving test-vllm test-sky test-gpu test-long chaos docs lock
 .PHONY: image-rocm image-layer image-cpu lint-images test-images
 
 install: $(INSTALLED)
@@ -50,13 +50,16 @@ lint-images:
 
 # Side by side, since a start of verl leaves a core idle for much of its time.
 test: install install-vllm install-sky
-	$(MAKE) --jobs=2 --output-sync --keep-going test-runs test-parts test-vllm test-sky
+	$(MAKE) --jobs=2 --output-sync --keep-going test-runs test-parts test-serving test-vllm test-sky
 
 test-runs: install
 	$(SANDBOX) $(BIN)/python -m pytest tests/end_to_end
 
 test-parts: install
-	$(SANDBOX) $(BIN)/python -m pytest --ignore=tests/end_to_end
+	$(SANDBOX) $(BIN)/python -m pytest --ignore=tests/end_to_end --ignore=tests/serving
+
+test-serving: install
+	$(SANDBOX) $(BIN)/python -m pytest tests/serving
 
 test-vllm: install-vllm
 	$(WITH_VLLM) tests/contract/compiled

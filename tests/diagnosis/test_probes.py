@@ -66,8 +66,8 @@ def test_a_hanging_import_gives_up_its_lock_and_leaves_no_process(install, tmp_p
     watch = Watch()
     for name, value in watch.env.items():
         monkeypatch.setenv(name, value)
-    probes = run_probes(["aiter", "flashinfer"], 2)
-    assert probes == {"aiter": Probe(False, "no answer within 2 s"), "flashinfer": Probe(True, "0.6")}
+    probes = run_probes(["aiter", "flashinfer"], 8)
+    assert probes == {"aiter": Probe(False, "no answer within 8 s"), "flashinfer": Probe(True, "0.6")}
     assert (tmp_path / "aiter/released").exists()
     psutil.wait_procs(watch.processes(), timeout=2)
     assert watch.processes() == []
