@@ -99,7 +99,7 @@ def _check_tuning(request: Request) -> list[Problem]:
         return problems
     planner = plan_gemms if request["tune.gemms"] else plan_tuning
     if not request["tune.replay"] and not request["tune.gemms"]:
-        assign_models(Draft(request.job), example="+recipe=grpo_qwen3_moe")
+        assign_models(Draft(request.job), example="+recipe=grpo_qwen3_moe", generates=False)
     try:
         job = replace(compose_job([*request.words, "tune.dry_run=true"], needs_verl=False), strays=[])
         return problems + planner(job, [NO_GPUS], shell={}).problems

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from amdllm.config.arguments import read_arguments
 from amdllm.launching.request import FLAG_VERBS, Request
+from amdllm.models.runs import wrapped_model
+from amdllm.planning.models import MODEL_KEYS
 from amdllm.planning.paths import INPUTS, expanded
-from amdllm.planning.serving import served_folder
 
-PATH_KEYS = ("model", *INPUTS, "data.custom_cls.path", "tune.replay", "tune.gemms", "tuning_run")
+MODELS = ("model", *MODEL_KEYS)
+PATH_KEYS = dict.fromkeys((*MODELS, *INPUTS, "data.custom_cls.path", "tune.replay", "tune.gemms", "tuning_run"))
 # SkyPilot reads this file in place of .gitignore, which may well list the folder that the copy is in.
 MARK_OF_A_COPY = ".skyignore"
 _MARKS_OF_NO_SOURCE = ("run.json", "pyvenv.cfg", "conda-meta", f"code/{MARK_OF_A_COPY}")
@@ -26,8 +28,8 @@ def named_paths(request: Request) -> Iterator[tuple[str, Path]]:
         value = request[key] if key in request.job.given or key == "model" else None
         for text in [value] if isinstance(value, str | int | float) else value or []:
             if "://" not in (path := str(text).removeprefix("file://")):
-                is_served = key == "model" and request.verb == "serve"  # Without a run's checkpoints.
-                yield key, served_folder(expanded(path, key)) if is_served else expanded(path, key)
+                named = expanded(path, key)
+                yield key, wrapped_model(named) if key in MODELS else named  # Without a run's checkpoints.
 
 
 def source_files() -> Iterator[Path]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from amdllm.config.schema import require_choice
+from amdllm.models.runs import model_of
 from amdllm.planning.draft import POLICY_PATH, ROLLOUT, Draft
 from amdllm.planning.models import ModelNotFoundError, fetch_config
 from amdllm.planning.paths import expanded
@@ -46,7 +47,8 @@ def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 
 
 def model_config(model: str) -> Mapping[str, Any]:
-    path, fix = expanded(model, "model"), "model= a hub name in reach, a folder with config.json, or that file"
+    path = expanded(model_of(model), "model")
+    fix = "model= a hub name in reach, a folder with config.json, or that file"
     if not path.exists():
         if model.endswith(".json"):
             raise refusal(f"{model} does not exist.", "model", fix=fix)

@@ -61,7 +61,7 @@ def plan_gemms(job: Job, nodes: Sequence[Node], shell: Mapping[str, str] = os.en
         _refuse_idle_keys(draft, ONLY_FOR_EXPERTS + ("batch_sizes",) * bool(logs))
         place_run(draft, f"tune-{job.name}".removesuffix("-run"), shell)
         if has_model := bool(not logs or draft["model"] or draft.is_given(POLICY_PATH)):
-            assign_models(draft, example=f"{GEMMS_KEY}=A_LOG_OF_ITS_SHAPES")
+            assign_models(draft, example=f"{GEMMS_KEY}=A_LOG_OF_ITS_SHAPES", generates=False)
         site = settle_site(draft, nodes, shell, dry, WITHOUT_A_GPU)
         ranks, sizes = tensor_ranks(draft), _graph_sizes(draft)
         selection = _from_logs(draft, logs, sizes, has_model) if logs else _from_model(draft, ranks, sizes)

@@ -10,13 +10,19 @@ from omegaconf import OmegaConf
 from amdllm.config.workarounds import load_workarounds
 from amdllm.data.tiny import WORDS
 from amdllm.models import chat, tiny_design
+from amdllm.models.runs import model_of, require_generator
 from amdllm.models.size import ModelSize, model_size
-from amdllm.planning.draft import ACTOR, CRITIC_PATH, MODEL, POLICY_PATH, REFERENCE, Draft
+from amdllm.planning.draft import ACTOR, CRITIC_PATH, JUDGE, MODEL, POLICY_PATH, REFERENCE, Draft
 from amdllm.planning.site import Reach, Site
 from amdllm.problems import error, first_line, reading_fault, refusal, warning
 
 TINY = "builtin:tiny"
 POSITIONS = "max_position_embeddings"
+# The reference has no path of its own: verl loads the policy's.
+MODEL_KEYS = (
+    POLICY_PATH, f"{MODEL}.tokenizer_path", f"{MODEL}.hf_config_path", CRITIC_PATH, "critic.model.tokenizer_path",
+    "critic.model.hf_config_path", f"{JUDGE}.model_path",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,21 @@ class ModelNotFoundError(Exception):
     pass
 
 
-def assign_models(draft: Draft, example: str = "+recipe=grpo_tiny for the demo") -> None:
+def assign_models(draft: Draft, example: str = "+recipe=grpo_tiny for the demo", generates: bool = True) -> None:
     if draft["model"]:
         draft.derive(POLICY_PATH, draft["model"], "From `model`.")
     elif not draft.is_given(POLICY_PATH):
         raise refusal("No model is named.", "model", fix=f"model=ID_OR_DIR, or {example}")
     draft.derive(CRITIC_PATH, draft["model"] or draft[POLICY_PATH], "The critic starts from the same model.")
+    for key in MODEL_KEYS:
+        if isinstance(name := draft[key], str) and draft.is_read(key):
+            draft.replace(key, model_of(name, _named_by(draft, key)), "The model in that run folder.")
+    if generates:
+        require_generator(str(draft[POLICY_PATH]), _named_by(draft, POLICY_PATH))
+
+
+def _named_by(draft: Draft, key: str) -> str:
+    return key if draft.is_given(key) else "model"
 
 
 def config_changes(draft: Draft, site: Site) -> dict[str, Any]:
@@ -122,7 +137,7 @@ def _tokenizer_files(source: str) -> dict[str, Path]:
 
 
 def _read_size(draft: Draft, key: str, changes: dict[str, Any], reach: Reach) -> ModelSize | None:
-    section, named_by = key.removesuffix(".path"), key if draft.is_given(key) else "model"
+    section, named_by = key.removesuffix(".path"), _named_by(draft, key)
     source, fix = draft[key], f"{named_by}= a hub name in reach, or a folder with config.json and the weights"
     try:
         config = _read_config(draft[f"{section}.hf_config_path"] or source)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import ip_address
 from math import inf
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
@@ -111,11 +110,12 @@ def check_serving_keys(draft: Draft) -> tuple[dict[str, Any], str]:
     given = engine_options.given_options(draft)
     if has_error(draft.problems):
         raise Refusal(*draft.problems)
+    named = draft[POLICY_PATH] if draft.is_given(POLICY_PATH) else draft["model"]
     assign_models(draft, example="model=THE_RUN_FOLDER_OF_AMDLLM_TRAIN")
     if draft[POLICY_PATH] == TINY:
         fix = "`amdllm train +recipe=grpo_tiny run.dir=demo`, and then model=demo"
         raise refusal("The demo's model exists only once it is trained.", "model", fix=fix)
-    return given, draft[POLICY_PATH]
+    return given, named
 
 
 def check_exposure(draft: Draft, has_key: bool) -> None:
@@ -128,12 +128,6 @@ def check_exposure(draft: Draft, has_key: bool) -> None:
         draft.problems.append(warning(message, "serve.allow_anonymous", fix=fix))
     else:
         draft.problems.append(error(message, "serve.host", fix=f"{fix}, or serve.allow_anonymous=true"))
-
-
-def served_folder(named: Path) -> Path:
-    """A training run and an export keep their model in a folder of its own."""
-    is_wrapped = not os.access(named / "config.json", os.F_OK) and os.access(named / "model/config.json", os.F_OK)
-    return named / "model" if is_wrapped else named
 
 
 def _is_loopback(host: str) -> bool:
@@ -151,12 +145,7 @@ def _find_site(draft: Draft, nodes: Sequence[Node]) -> Site:
 
 
 def _settle_model(draft: Draft, site: Site, shell: Mapping[str, str], needs_weights: bool) -> None:
-    named = expanded(draft[POLICY_PATH], "model")
-    if (folder := served_folder(named)) != named:
-        draft.replace(POLICY_PATH, str(folder), "The model in that folder.")
-    elif os.access(named / "run.json", os.F_OK):
-        fix = f"`amdllm export {named}` makes one of a training run's newest checkpoint; then model={named / 'export'}"
-        raise refusal(f"The run in {named} has no finished model.", "model", fix=fix)
+    folder = expanded(draft[POLICY_PATH], "model")
     has_config = os.access(folder / "config.json", os.F_OK)
     if needs_weights and has_config and not any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir()):
         fix = "give a folder with them; on a GPU, serve.engine.load_format=dummy makes up random ones"

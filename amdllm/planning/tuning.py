@@ -109,7 +109,7 @@ def _plan_replay(draft: Draft) -> TuningPlan:
 
 
 def _plan_on_gpus(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str]) -> TuningPlan:
-    assign_models(draft, example="+recipe=grpo_qwen3_moe")
+    assign_models(draft, example="+recipe=grpo_qwen3_moe", generates=False)
     site = settle_site(draft, nodes, shell, dry := draft["tune.dry_run"], WITHOUT_A_GPU)
     ranks, expert_parallel = _layout(draft)
     shape = moe_shape(draft, draft[POLICY_PATH], ranks, expert_parallel)
