@@ -8,7 +8,8 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from amdllm.cluster import internals
 from amdllm.cluster.processes import ending_descendants, uninterrupted
-from amdllm.problems import first_line, reading_fault, refusal
+from amdllm.problems import RunFailure, first_line, reading_fault, refusal
 
 # Ray reads these when it is imported, so this module imports it late.
 DRIVER_ENV = {
@@ -34,6 +35,8 @@ EMBEDDED_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+RENDEZVOUS, LENDER = "AMDLLM_RENDEZVOUS_DIR", "AMDLLM_RAY_LENDER"
+DRIVER_OPTIONS = ("runtime_env", "namespace", "log_to_driver", "configure_logging", "logging_level", "logging_format")
 REMEMBERED_TASKS = 5000  # Ray's own 100,000 make its head grow by 300 MiB over a run's first steps.
 # Ray's head speaks gRPC, so it answers HTTP/2's opening words with a frame whose fourth byte says "settings".
 HTTP2_GREETING, HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
@@ -68,13 +71,41 @@ def joined(address: str, config: DictConfig) -> Iterator[None]:
 
 @contextmanager
 def embedded(config: DictConfig, env_changes: Mapping[str, str | None]) -> Iterator[None]:
+    """A Ray for the block, which a run of a sweep borrows from the sweep."""
+    _change_env({**DRIVER_ENV, **EMBEDDED_ENV, **env_changes})
+    if not config.ray_kwargs.get("timeline_json_file"):
+        os.environ.setdefault("RAY_task_events_max_num_task_in_gcs", str(REMEMBERED_TASKS))
+    with (_borrowed if LENDER in os.environ else started)(_init_options(config)):
+        yield
+
+
+@contextmanager
+def started(options: Mapping[str, Any]) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="amdllm-") as rendezvous:
-        _change_env({**DRIVER_ENV, **EMBEDDED_ENV, **env_changes, "AMDLLM_RENDEZVOUS_DIR": rendezvous})
-        if not config.ray_kwargs.get("timeline_json_file"):
-            os.environ.setdefault("RAY_task_events_max_num_task_in_gcs", str(REMEMBERED_TASKS))
+        os.environ[RENDEZVOUS] = rendezvous
         with _authenticating(), ending_descendants(), _disconnecting():
             with internals.no_metadata_query(), internals.job_id_of_this_process():
-                _init({"include_dashboard": False} | _init_options(config) | {"address": "local"})
+                _init({"include_dashboard": False, **options, "address": "local"})
+            yield
+
+
+@contextmanager
+def _borrowed(options: Mapping[str, Any]) -> Iterator[None]:
+    """The loan lasts as long as the connection. lending.py has the other side."""
+    own = {name: value for name, value in options.items() if name in DRIVER_OPTIONS}
+    of_the_cluster = {name: value for name, value in options.items() if name not in own}
+    with ExitStack() as stack:
+        try:
+            lender = stack.enter_context(Client(os.environ[LENDER]))
+            lender.send((of_the_cluster, {name: value for name, value in os.environ.items() if name != LENDER}))
+            address, env = lender.recv()
+        except (EOFError, OSError):
+            raise RunFailure("The sweep's Ray did not start. The log in the sweep's folder has the cause.") from None
+        stack.callback(_change_authentication, {name: os.environ.get(name) for name in env})
+        _change_authentication(env)
+        with _disconnecting():
+            with internals.job_id_of_this_process():
+                _init(own | {"address": address})
             yield
 
 

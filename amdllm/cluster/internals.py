@@ -100,9 +100,16 @@ def actors_of_this_job(state: str) -> list[Actor]:
     return [described(row) for row in actors(job_id=job, actor_state_name=state).values()]
 
 
+def has_live_actors() -> bool:
+    """Of any job, and counting those that wait to start."""
+    from ray._private.state import actors
+
+    return any(row["State"] != "DEAD" for row in actors().values())
+
+
 @contextmanager
 def job_id_of_this_process() -> Iterator[None]:
-    """While `ray.init` starts a cluster, number its job by process id.
+    """While `ray.init` starts or borrows a cluster, number its job by process id.
 
     Every new cluster calls its first job 1, and verl names the socket in /tmp that carries the weights to vLLM after
     that number. Two runs on different GPUs of one machine would share it.

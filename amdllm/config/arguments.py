@@ -10,9 +10,10 @@ from hydra.errors import HydraException
 
 from amdllm.problems import refusal
 
-_FLAGS = {"--config-name": "config_name", "-cn": "config_name", "--config-path": "config_path", "-cp": "config_path"}
-_PATH_KEY = re.compile(r"(^|\.)(model|replay|gemms|tuning_run|encoding)$|[._](path|dir|files|column)$")
-_PATTERN_KEYS = ("scoring.pattern", "scoring.format")
+FLAGS = {"--config-name": "config_name", "-cn": "config_name", "--config-path": "config_path", "-cp": "config_path"}
+SWEEP_FLAGS = ("--multirun", "-m", "hydra.mode=MULTIRUN")
+PATH_KEY = re.compile(r"(^|\.)(model|replay|gemms|tuning_run|encoding)$|[._](path|dir|files|column)$")
+PATTERN_KEYS = ("scoring.pattern", "scoring.format")
 
 
 @dataclass
@@ -28,31 +29,38 @@ def read_arguments(words: Sequence[str]) -> Arguments:
     arguments, remaining = Arguments(), iter(words)
     for word in remaining:
         key, equals, value = word.partition("=")
-        if key in _FLAGS:
-            setattr(arguments, _FLAGS[key], value if equals else next(remaining, ""))
+        if key in FLAGS:
+            setattr(arguments, FLAGS[key], value if equals else next(remaining, ""))
+        elif word in SWEEP_FLAGS:
+            raise refusal("This command runs no sweeps.", fix=f"leave out {word}, and give each key one value")
         elif key.startswith("-"):
             raise refusal(f"{key} is not an option.", fix="give settings as key=value; --help has examples")
         elif equals and key.lstrip("+") in ("recipe", "model"):
-            setattr(arguments, key.lstrip("+"), _unquote(value))
+            setattr(arguments, key.lstrip("+"), unquote(value))
         else:
             arguments.overrides.append(_parse(key, value) if equals or key.startswith("~") else _refuse_bare(word))
     return arguments
 
 
+def key_of(word: str) -> str:
+    return word.lstrip("+").partition("=")[0]
+
+
 def _parse(key: str, value: str) -> Override:
     """Take the value as Hydra does where it can, and otherwise as the text that it is."""
     parser = OverridesParser.create()
-    literal = f"{key}={_quote(value)}"
-    if key.lstrip("+") in _PATTERN_KEYS and value != "null":
-        return parser.parse_override(f"{key}={_quote(_unquote(value))}")
+    literal = f"{key}={quote(value)}"
+    if key.lstrip("+") in PATTERN_KEYS and value != "null":
+        return parser.parse_override(f"{key}={quote(unquote(value))}")
     if value.startswith("[") and value.endswith("]"):
-        literal = f"{key}=[{','.join(_quote(_unquote(item.strip())) for item in value[1:-1].split(','))}]"
-    is_path = _PATH_KEY.search(key.lstrip("+"))
+        literal = f"{key}=[{','.join(quote(unquote(item.strip())) for item in value[1:-1].split(','))}]"
+    is_path = PATH_KEY.search(key.lstrip("+"))
     try:
         override = parser.parse_override(key if key.startswith("~") and not value else f"{key}={value}")
         if not (is_path and (override.is_sweep_override() or isinstance(override.value(), int | float))):
             if override.is_sweep_override():
-                raise refusal(f"{value} is several values.", key, fix=f"{key}=[{value}] for a list, or quote it")
+                fix = f"--multirun for a run with each, {key}=[{value}] for a list, or quote it"
+                raise refusal(f"{value} is several values.", key, fix=fix)
             return override
     except HydraException:
         pass
@@ -66,9 +74,9 @@ def _refuse_bare(word: str) -> Override:
     raise refusal(f"'{word}' is not a setting.", fix=f"write key=value, or +recipe={word} for a recipe")
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _unquote(text: str) -> str:
+def unquote(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

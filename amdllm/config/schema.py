@@ -73,6 +73,13 @@ class Recovery:
 
 
 @dataclass
+class Sweep:
+    metric: str | None = None
+    direction: str = "auto"
+    keep_finished: bool = False
+
+
+@dataclass
 class OwnKeys:
     model: str | None = None
     platform: str = "auto"
@@ -83,6 +90,7 @@ class OwnKeys:
     scoring: Scoring = field(default_factory=Scoring)
     memory: Memory = field(default_factory=Memory)
     recovery: Recovery = field(default_factory=Recovery)
+    sweep: Sweep = field(default_factory=Sweep)
     tuned_path: TunedPath = field(default_factory=TunedPath)
     tuning_run: str | None = None
     log_shapes: bool = False
@@ -106,6 +114,7 @@ def check_own_keys(config: DictConfig) -> None:
 
     require_choice(config, "platform", ("auto", *PLATFORMS))
     require_choice(config, "output", ("text", "json"))
+    require_choice(config, "sweep.direction", ("auto", "max", "min"))
     for name in config.workarounds:
         require_choice(config, f"workarounds.{name}", ("auto", True, False))
 

@@ -46,7 +46,7 @@ def main() -> None:
                 for event in events:
                     command.send(event)
             command.send(None)
-        except (Refusal, Fault) as ending:
+        except (Refusal, RunFailure, Fault) as ending:
             command.send(ending)
 
 

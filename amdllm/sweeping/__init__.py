@@ -1,0 +1,1 @@
+"""`--multirun`: every point planned first, then run in turn on one Ray cluster, and ranked."""
