@@ -22,7 +22,7 @@ from amdllm.runs.summary import print_plan, print_plan_details
 from amdllm.sweep import show_sweep_plan
 from amdllm.sweeping.planning import Verb
 
-SWEPT = Verb("train", compose_job, partial(make_plan, dry=True), metrics=())
+SWEPT = Verb("amdllm.train", compose_job, partial(make_plan, dry=True), metrics=())
 
 
 def show_plan(words: Sequence[str], output: Output) -> int:

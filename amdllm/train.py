@@ -38,7 +38,7 @@ from amdllm.sweep import run_sweep
 from amdllm.sweeping.planning import Verb
 from amdllm.training.attempt import begin_attempt
 
-SWEPT = Verb("train", compose_job, partial(make_plan, dry=False), metrics=("val-core/*/mean@*", REWARD))
+SWEPT = Verb("amdllm.train", compose_job, partial(make_plan, dry=False), metrics=("val-core/*/mean@*", REWARD))
 
 
 def run_training(words: Sequence[str], output: Output) -> int:

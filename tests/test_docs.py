@@ -4,6 +4,7 @@ import shlex
 
 from amdllm.config.schema import own_defaults
 from amdllm.config.shipped import RECIPES
+from amdllm.config.sweeps import is_sweep, points_of
 from amdllm.config.trees import flatten
 from amdllm.models.support import ARCHITECTURES
 from tests.support.commands import REPOSITORY
@@ -19,7 +20,7 @@ def test_the_table_of_workarounds_is_current():
 def test_every_key_recipe_and_architecture_is_documented():
     keys = flatten(own_defaults())
     pages = {"tune": "tuning", "ab": "tuned-files", "prepare": "data", "scoring": "rewards", "memory": "plan"}
-    pages |= {"recovery": "recovery", "serve": "serving", "tuned_path": "tuned-path"}
+    pages |= {"recovery": "recovery", "serve": "serving", "tuned_path": "tuned-path", "sweep": "sweeps"}
     expected = [(pages.get(key.partition(".")[0], "configuration"), key) for key in keys if "workarounds." not in key]
     expected += [("recipes", path.stem) for path in RECIPES.glob("*.yaml")]
     expected += [("tuned-path", name) for name in ARCHITECTURES]
@@ -31,4 +32,6 @@ def test_every_command_shown_composes():
     commands = re.findall(r"amdllm[. ](?:train|plan|tune|ab) ((?:\+recipe|model)=[^`#\n]*)", text)
     assert len(commands) > 5
     for words in commands:
-        assert (job := composed(*shlex.split(words))).config.model and not job.strays
+        split = shlex.split(words)
+        assert (job := composed(*points_of(split)[-1].words if is_sweep(split) else split)).config.model
+        assert not job.strays

@@ -58,6 +58,9 @@ def _sort_named(request: Request) -> tuple[list[Path], dict[str, Path]]:
         if is_here and is_inside:
             inside += _files_in(path)
         elif is_here and key in FETCHED_KEYS:
+            if any((key, path) not in named_paths(run) for run in request.runs):
+                message = f"{path} is outside this folder, and only a file that every point of a sweep names can travel."
+                raise refusal(message, key, fix="copy it into this folder")
             outside[key] = path
         elif not path.is_absolute() and (is_here or key in FETCHED_KEYS[1:]):
             why = "is outside this folder, so it would not travel" if is_here else "does not exist"

@@ -26,6 +26,9 @@ ONLY_HERE = warning("That was checked on this machine.", fix="launcher.check=fal
 
 def check(request: Request) -> list[Problem]:
     """The warnings. An error is raised."""
+    if request.points:  # On the nodes that the largest of them needs.
+        size = replace(request.options, nodes=request.nodes, gpus_per_node=request.gpus_per_node)
+        return list(dict.fromkeys(found for point in request.points for found in check(replace(point, options=size))))
     if request["cluster.address"]:
         message = "The recipe names a cluster, which the launched command would join in place of its own."
         raise refusal(message, "cluster.address", fix="take it out of the recipe")

@@ -21,6 +21,10 @@ _MARKS_OF_NO_SOURCE = ("run.json", "pyvenv.cfg", "conda-meta", f"code/{MARK_OF_A
 
 def named_paths(request: Request) -> Iterator[tuple[str, Path]]:
     """By key, as they were written. Some are hub names, or exist only on the nodes."""
+    return iter(dict.fromkeys(named for run in request.runs for named in _named_by(run)))
+
+
+def _named_by(request: Request) -> Iterator[tuple[str, Path]]:
     recipe = None if request.verb in FLAG_VERBS else read_arguments(request.words).recipe
     if recipe and recipe.lower().endswith((".yaml", ".yml")):
         yield "recipe", expanded(recipe, "recipe")

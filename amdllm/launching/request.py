@@ -9,8 +9,10 @@ from typing import Any, Self
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
+from amdllm.config.arguments import key_of, quote
 from amdllm.config.compose import Job, compose_job
 from amdllm.config.schema import require_one_of
+from amdllm.config.sweeps import is_sweep, points_of
 from amdllm.config.trees import flatten
 from amdllm.launching.options import Options
 from amdllm.planning.draft import GPUS, NODES, refusing_bad_values
@@ -19,6 +21,7 @@ from amdllm.planning.site import ASSUMED_GPUS
 from amdllm.problems import refusal
 
 KEY_VERBS = ("train", "plan", "tune", "ab", "serve")
+SWEEP_VERBS = ("train", "plan")
 FLAG_VERBS = ("doctor",)
 # A verb that takes flags has no recipe, so launch keeps these to learn where its files go and what to ask for.
 _KEPT_FROM_FLAG_VERBS = ("run.dir", "platform")
@@ -28,7 +31,8 @@ _KEPT_FROM_FLAG_VERBS = ("run.dir", "platform")
 class Request:
     options: Options
     words: tuple[str, ...]
-    job: Job
+    job: Job  # Of a sweep: its first point's.
+    points: tuple["Request", ...] = ()  # Of a sweep.
 
     def __getitem__(self, key: str) -> Any:
         """Without verl, most of its keys are strays, which the config leaves out."""
@@ -41,6 +45,10 @@ class Request:
         return self.options.command
 
     @property
+    def runs(self) -> tuple["Request", ...]:
+        return self.points or (self,)
+
+    @property
     def command(self) -> list[str]:
         """What follows the name of the nodes' Python."""
         return ["-m", f"amdllm.{self.verb}", *self.words]
@@ -51,7 +59,7 @@ class Request:
 
     @property
     def needs_gpus(self) -> bool:
-        return self["platform"] != "cpu" and not self["tune.replay"]
+        return any(run["platform"] != "cpu" and not run["tune.replay"] for run in self.runs)
 
     @property
     def is_service(self) -> bool:
@@ -60,13 +68,13 @@ class Request:
 
     @property
     def nodes(self) -> int:
-        return self._size("nodes", NODES, otherwise=1)
+        return max(run._size("nodes", NODES, otherwise=1) for run in self.runs)
 
     @property
     def gpus_per_node(self) -> int:
         """Without GPUs these are Ray's logical ones, on which verl places its ranks."""
         usual = min(self._gpus_of_a_replica(), ASSUMED_GPUS) if self.is_service else ASSUMED_GPUS
-        return self._size("gpus_per_node", GPUS, otherwise=usual if self.needs_gpus else 1)
+        return max(run._size("gpus_per_node", GPUS, otherwise=usual if self.needs_gpus else 1) for run in self.runs)
 
     def with_paths(self, paths: Mapping[str, str]) -> Self:
         """With these keys naming the paths that the nodes have, in place of what was typed."""
@@ -98,15 +106,14 @@ class Request:
 
 def read_request(options: Options, words: Sequence[str]) -> Request:
     if require_one_of("launcher.command", options.command, (*KEY_VERBS, *FLAG_VERBS)) in KEY_VERBS:
+        if is_sweep(words) and options.command in SWEEP_VERBS:
+            points = tuple(read_request(options, point.words) for point in points_of(words))
+            return Request(options, tuple(words), points[0].job, points)
         return Request(options, tuple(words), compose_job(words, needs_verl=False))
     kept = [word for word in words if key_of(word) in _KEPT_FROM_FLAG_VERBS]
     return Request(options, tuple(word for word in words if word not in kept), compose_job(kept, needs_verl=False))
 
 
-def key_of(word: str) -> str:
-    return word.lstrip("+").partition("=")[0]
-
-
 def _path_word(key: str, path: str) -> str:
-    value = path if re.fullmatch(r"[\w/~][\w./-]*", path, re.ASCII) else QuotedString(path, Quote.single).with_quotes()
+    value = path if re.fullmatch(r"[\w/~][\w./-]*", path, re.ASCII) else quote(path)
     return f"+recipe={path}" if key == "recipe" else f"{key}={value}"

@@ -3,9 +3,10 @@
 import os
 import re
 
+from amdllm.config.arguments import key_of
 from amdllm.config.trees import flatten
 from amdllm.hardware.variables import redact
-from amdllm.launching.request import Request, key_of
+from amdllm.launching.request import Request
 from amdllm.problems import refusal
 
 RAY_TOKEN = "RAY_AUTH_TOKEN"
@@ -14,6 +15,8 @@ _SHORTEST_SECRET = 12  # A shorter value could be part of a path by chance.
 
 
 def refuse_secrets(request: Request) -> None:
+    for point in request.points:
+        refuse_secrets(point)
     options, job = request.options, request.job
     written = flatten(job.config) | {stray.key: stray.value for stray in job.strays}
     settings = {key: written.get(key) for key in job.given}

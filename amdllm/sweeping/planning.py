@@ -26,10 +26,14 @@ NAMED_POINTS = 3  # In a problem that several have.
 class Verb:
     """What a sweep needs to know of a command, beside that it takes run.dir and output=json."""
 
-    name: str
+    module: str
     compose: Callable[[Sequence[str]], Job]
     plan: Callable[[Job, Sequence[Node]], Any]  # It returns something with `problems` and `config`.
     metrics: tuple[str, ...]  # The first that a run has recorded ranks the runs.
+
+    @property
+    def name(self) -> str:
+        return self.module.rpartition(".")[2]
 
 
 @dataclass

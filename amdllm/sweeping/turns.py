@@ -47,7 +47,7 @@ class Turns:
 
     def _take(self, point: PlannedPoint, env: Mapping[str, str]) -> None:
         self._set(point, replace(point.entry, status="running"))
-        command = [sys.executable, "-m", f"amdllm.{self._plan.verb.name}", *point.words, "output=json"]
+        command = [sys.executable, "-m", self._plan.verb.module, *point.words, "output=json"]
         status, printed, was_signalled = _run_passing_signals(command, env, self._console)
         entry = _as_it_stands(point)
         if was_signalled and entry.status != "finished":

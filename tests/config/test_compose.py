@@ -82,7 +82,8 @@ def test_a_recipe_can_choose_among_verls_groups(text, tmp_path):
         ("run.show_answers=some", "run.show_answers"),
         ("workarounds.gpu_masks=maybe", "auto|true|false"),
         ("data.seed=1,2", "several values"),
-        ("--multirun", "not an option"),
+        ("--multirun", "runs no sweeps"),
+        ("--cfg", "not an option"),
         ("a b=1", "not a key"),
     ],
 )
