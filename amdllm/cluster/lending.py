@@ -118,7 +118,9 @@ def _reply(keeper: Connection, patience_s: float) -> Any:
 
 def _start(role: str, descriptor: int, **options: Any) -> subprocess.Popen:
     command = [sys.executable, "-m", "amdllm.cluster.lending", role, str(descriptor)]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], preexec_fn=end_with_parent, **options)
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], preexec_fn=end_with_parent, **options
+    )
 
 
 @contextmanager

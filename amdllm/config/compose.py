@@ -1,5 +1,6 @@
 """verl's config, then our keys, the recipe and the command line, composed without importing verl."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ from amdllm.problems import first_line, refusal
 
 WITHOUT_VERL = CONF / "without_verl"
 OTHER_ENGINES = ("megatron", "veomni", "torchtitan")
+_COMPOSED: dict[str, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def compose_job(words: Sequence[str], needs_verl: bool = True) -> Job:
     folder = _primary_folder(arguments) if needs_verl or find_spec("verl") else WITHOUT_VERL
     choices = [layer for layer in recipes if "defaults" in layer and folder != WITHOUT_VERL]
     groups = [str(override.input_line) for override in arguments.overrides if _is_hydras(override, folder)]
-    config = _compose(folder, arguments.config_name, choices, groups)
+    config = _remembered(folder, arguments.config_name, choices, groups)
     stock = flatten(config)
 
     added = {key: value for layer in recipes if "defaults" not in layer for key, value in flatten(layer).items()}
@@ -109,6 +111,13 @@ def _is_hydras(override: Override, folder: Path) -> bool:
     is_choice = not override.is_delete() and not isinstance(override.value(), dict)
     is_group = is_choice and any((folder / name).is_dir() for folder in folders)
     return is_group or override.package is not None or "/" in name or name.startswith("hydra.")
+
+
+def _remembered(*choices: Any) -> DictConfig:
+    """Hydra's part takes half a second, and is the same for most points of a sweep."""
+    if repr(choices) not in _COMPOSED:
+        _COMPOSED[repr(choices)] = pickle.dumps(_compose(*choices))
+    return pickle.loads(_COMPOSED[repr(choices)])
 
 
 def _compose(folder: Path, primary: str, choices: list[dict[str, Any]], groups: list[str]) -> DictConfig:

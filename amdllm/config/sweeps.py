@@ -98,7 +98,9 @@ def _by_hydra(key: str, text: str) -> list[str]:
         if not override.is_sweep_override():
             return [text]
         if text.startswith("glob(") or not override.is_discrete_sweep():
-            raise refusal(f"{text} does not list its values.", key, fix=f"{key}=A,B,C or '{key}=range(START,STOP,STEP)'")
+            raise refusal(
+                f"{text} does not list its values.", key, fix=f"{key}=A,B,C or '{key}=range(START,STOP,STEP)'"
+            )
         return list(map(str, itertools.islice(override.sweep_iterator(written), MOST_POINTS + 1)))
     except (HydraException, ValueError) as cause:
         message = f"Hydra cannot read {text}: {first_line(cause).rstrip('.')}."

@@ -59,7 +59,7 @@ def _sort_named(request: Request) -> tuple[list[Path], dict[str, Path]]:
             inside += _files_in(path)
         elif is_here and key in FETCHED_KEYS:
             if any((key, path) not in named_paths(run) for run in request.runs):
-                message = f"{path} is outside this folder, and only a file that every point of a sweep names can travel."
+                message = f"{path} is outside this folder, from where a swept file cannot travel."
                 raise refusal(message, key, fix="copy it into this folder")
             outside[key] = path
         elif not path.is_absolute() and (is_here or key in FETCHED_KEYS[1:]):

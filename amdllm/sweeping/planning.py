@@ -92,11 +92,11 @@ def plan_sweep(words: Sequence[str], verb: Verb) -> SweepPlan:
 def _composed(points: Sequence[Point], verb: Verb) -> list[Job]:
     jobs, found = [], list[tuple[Point, list[Problem]]]()
     for point in points:
-        found.append((point, problems := []))
         try:
             jobs.append(verb.compose(point.words))
+            found.append((point, []))
         except Refusal as refused:
-            problems += refused.problems
+            found.append((point, list(refused.problems)))
     if len(jobs) < len(points):
         raise Refusal(*_merged(found))
     return jobs
@@ -130,7 +130,8 @@ def _merged(found: Sequence[tuple[Point, list[Problem]]]) -> Iterator[Problem]:
 def _shared_outputs(points: Sequence[PlannedPoint]) -> Iterator[Problem]:
     """A run would resume from the checkpoints of the one before it."""
     for key in OUTPUTS:
-        paths = [path for point in points if point.plan and (path := OmegaConf.select(point.plan.config, key))]
+        configs = [point.plan.config for point in points if point.plan and key in point.job.given]
+        paths = [path for config in configs if (path := OmegaConf.select(config, key))]
         if len(set(paths)) < len(paths):
             fix = f"'{key}=${{run.dir}}/{Path(paths[0]).name}'"
             yield error(f"Several runs would write to {paths[0]}.", key, fix=fix)

@@ -1,9 +1,7 @@
 """Plans for machines that the tests describe. Nothing here runs on, or reports as, that hardware."""
 
-import pickle
 import re
 import shlex
-from unittest import mock
 
 import pytest
 
@@ -17,7 +15,6 @@ VERSIONS = {"python": "3.12.3", "torch": "2.12.0", "verl": "0.9.0", "ray": "2.58
 # What keeps a GPU recipe away from the hub.
 DATA = [f"data.train_files={sums(2048)}", f"data.val_files={sums(8)}"]
 OFFLINE = [f"model={described_model()}", *DATA]
-_STOCK = {}
 
 
 def node(platform="mi300x", gpus=8, env=None, versions=None, **fields):
@@ -34,16 +31,7 @@ def cluster(count, gpus=8, **fields):
 
 
 def composed(*words):
-    """Hydra's part takes half a second, and is the same for most jobs."""
-
-    def remembered(*choices):
-        if repr(choices) not in _STOCK:
-            _STOCK[repr(choices)] = pickle.dumps(by_hydra(*choices))
-        return pickle.loads(_STOCK[repr(choices)])
-
-    by_hydra = compose._compose
-    with mock.patch.object(compose, "_compose", remembered):
-        return compose.compose_job(words)
+    return compose.compose_job(words)
 
 
 def plan(*words, nodes=None, shell=None, dry=False):

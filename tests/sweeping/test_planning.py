@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -8,7 +7,6 @@ from amdllm.runs.sweep import Ranking, SweepRun
 from amdllm.sweeping.planning import plan_sweep
 from amdllm.sweeping.summary import plan_as_json
 from amdllm.train import SWEPT
-from tests.support.plans import composed
 
 LR = "actor_rollout_ref.actor.optim.lr"
 
@@ -19,8 +17,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def planned(*words):
-    verb = replace(SWEPT, compose=lambda words: composed(*words))
-    return plan_sweep(["+recipe=grpo_tiny", "-m", "scoring.rehearse=false", *words], verb)
+    return plan_sweep(["+recipe=grpo_tiny", "-m", "scoring.rehearse=false", *words], SWEPT)
 
 
 def finish_the_first(plan):
