@@ -23,6 +23,7 @@ from amdllm.config.compose import compose_job
 from amdllm.planning.tuning import plan_ab
 from amdllm.runs.bar import show_bar
 from amdllm.runs.capture import output_to
+from amdllm.runs.summary import print_report
 from amdllm.runs.tuning import AbRun, print_ab_plan, print_ab_result
 from amdllm.tuning.ab.driver import compare
 
@@ -38,7 +39,8 @@ def run_ab(words: Sequence[str], output: Output) -> int:
                 arms = compare(plan, delivery, run, bar)
             run.write_json("result.json", arms)
     print_ab_result(console, arms)
-    output.document({"status": "finished", "run_dir": str(run.path), "arms": arms})
+    print_report(console, run)
+    output.document({"status": "finished", "run_dir": str(run.path), "report": run.report.path, "arms": arms})
     return DONE
 
 

@@ -55,14 +55,19 @@ def run_command(command: Callable[[Sequence[str], Output], int], usage: str, wor
     try:
         return command(words, output)
     except Refusal as refused:
-        print(refused, file=sys.stderr)
+        print(refused, *_notes(refused), sep="\n  ", file=sys.stderr)
         output.document({"status": "refused", "problems": [asdict(problem) for problem in refused.problems]})
         return REFUSED
     except RunFailure as failure:
-        print(f"failed: {failure}", file=sys.stderr)
+        print(f"failed: {failure}", *_notes(failure), sep="\n  ", file=sys.stderr)
         output.document({"status": "failed", "error": str(failure)})
         return FAILED
     except KeyboardInterrupt as interrupt:
-        print(*("interrupted", *getattr(interrupt, "__notes__", ())), sep=": ", file=sys.stderr)
+        notes = "\n  ".join(_notes(interrupt))
+        print(f"interrupted: {notes}" if notes else "interrupted", file=sys.stderr)
         output.document({"status": "interrupted"})
         return INTERRUPTED
+
+
+def _notes(ending: BaseException) -> list[str]:
+    return getattr(ending, "__notes__", [])

@@ -25,6 +25,7 @@ from amdllm.config.compose import compose_job
 from amdllm.planning.serving import plan_serving
 from amdllm.runs.capture import output_to
 from amdllm.runs.serving import ServingRun, print_serving_plan
+from amdllm.runs.summary import print_report
 from amdllm.serving.listening import bind
 
 
@@ -39,7 +40,8 @@ def run_serving(words: Sequence[str], output: Output) -> int:
             print_serving_plan(console, plan)
             with output_to(run.log):
                 serve_until_stopped(run, listener, console)
-    output.document({"status": "stopped", "run_dir": str(run.path)})
+    print_report(console, run)
+    output.document({"status": "stopped", "run_dir": str(run.path), "report": run.report.path})
     return DONE
 
 

@@ -29,6 +29,7 @@ from amdllm.planning.tuning import plan_tuning
 from amdllm.runs.bar import show_bar
 from amdllm.runs.capture import output_to
 from amdllm.runs.gemms import print_gemm_plan, print_gemm_result, show_dry_run
+from amdllm.runs.summary import print_report
 from amdllm.runs.tuning import KernelRun, TuningRun, print_tuning_plan, print_tuning_result
 from amdllm.tuning.dry_run import describe
 
@@ -53,7 +54,8 @@ def _tune_gemms(job: Job, output: Output) -> int:
             with output_to(run.log), show_bar(console) as bar:
                 evidence = tune_gemms(plan, run, bar)
     print_gemm_result(console, run.path, evidence)
-    output.document({"status": "finished", "run_dir": str(run.path), "gemms": evidence})
+    print_report(console, run)
+    output.document({"status": "finished", "run_dir": str(run.path), "report": run.report.path, "gemms": evidence})
     return DONE
 
 
@@ -74,7 +76,8 @@ def _tune_experts(job: Job, output: Output) -> int:
             with output_to(run.log), show_bar(console) as bar:
                 files = tune(plan, run, bar)
     print_tuning_result(console, run, files)
-    output.document({"status": "finished", "run_dir": str(run.path), "files": files})
+    print_report(console, run)
+    output.document({"status": "finished", "run_dir": str(run.path), "report": run.report.path, "files": files})
     return DONE
 
 

@@ -1,4 +1,4 @@
-"""What every run folder has: a lock, a log, and run.json."""
+"""What every run folder has: a lock, a log, run.json, and at the end a report."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,9 @@ from amdllm import __version__
 from amdllm.files import write_text
 from amdllm.hardware.variables import redact
 from amdllm.planning.site import Site
-from amdllm.problems import Refusal, first_line, refusal
+from amdllm.problems import Refusal, RunFailure, first_line, refusal
+from amdllm.runs.report.censor import Censor
+from amdllm.runs.report.closing import Closing, leave_report
 
 FORMAT = 1
 ANOTHER_FOLDER = "run.dir=ANOTHER_FOLDER"
@@ -29,13 +31,14 @@ class RunFolder:
         self.plan = plan
         self.path = Path(plan.config.run.dir)
         self.log = self.path / "logs" / f"{self.kind}.log"
+        self.report = Closing(None, "not written")  # Until the run has ended.
         self.is_new = not (self.path / "run.json").exists()
         self.state = self._first_state() if self.is_new else self._stored_state()
 
     @classmethod
     @contextmanager
     def open(cls, plan: Any) -> Iterator[Self]:
-        """Hold the folder, and leave in run.json how the block ended."""
+        """Hold the folder, and leave in run.json and report.html how the block ended."""
         with ExitStack() as stack:
             try:
                 Path(plan.config.run.dir).mkdir(parents=True, exist_ok=True)
@@ -43,6 +46,7 @@ class RunFolder:
                 run = cls(plan)
                 before = dict(run.state)
                 run.state.pop("error", None)
+                run.state.pop("error_details", None)
                 run.update(status="running", name=plan.name, model=redact(plan.model), amdllm=__version__)
                 run.log.parent.mkdir(exist_ok=True)
                 run.log.touch()
@@ -59,15 +63,20 @@ class RunFolder:
                     run.update(status="interrupted")
                 if cls.resumes:
                     interrupt.add_note(f"add run.dir={run.path} to go on from what it has saved")
+                run.report = leave_report(run.path, is_interrupted=True)
+                interrupt.add_note(f"report: {run.report.text}")
                 raise
             except Exception as cause:
                 with suppress(OSError):  # The cause may be a full disk.
                     if isinstance(cause, Refusal) and not run.is_new and run.state["step"] == before["step"]:
                         run.write_json("run.json", before)
                     else:
-                        run.update(status="failed", error=redact(first_line(cause)))
+                        run.update(status="failed", **_described(cause))
+                        run.report = leave_report(run.path)
+                        cause.add_note(f"report: {run.report.text}")
                 raise
             run.update(status="finished")
+            run.report = leave_report(run.path)
 
     def begin(self) -> None:
         """Write what is known before any work starts."""
@@ -123,6 +132,13 @@ class RunFolder:
             message = f"{self.path} belongs to `amdllm {state.get('kind')}`, not to `amdllm {self.kind}`."
             raise refusal(message, "run.dir", fix=ANOTHER_FOLDER)
         return state
+
+
+def _described(cause: Exception) -> dict[str, str]:
+    """The further lines of our own errors hold the fix."""
+    details = str(cause).strip().partition("\n")[2] if isinstance(cause, Refusal | RunFailure) else ""
+    texts = {"error": first_line(cause) or type(cause).__name__, "error_details": details}
+    return {name: Censor().text(text) for name, text in texts.items() if text}
 
 
 def _now() -> str:

@@ -14,6 +14,7 @@ from amdllm.planning.memory.estimate import GIB
 from amdllm.planning.memory.fit import Memory
 from amdllm.planning.plan import Plan
 from amdllm.problems import Problem
+from amdllm.runs.folder import RunFolder
 from amdllm.runs.metrics import REWARD
 from amdllm.runs.training import TrainingRun
 
@@ -93,6 +94,7 @@ def result_of(run: TrainingRun) -> dict[str, Any]:
         "step": run.state["step"],
         "run_dir": str(run.path),
         "model": str(run.model) if run.model.exists() else None,
+        "report": run.report.path,
         "reward": {"first": fmean(rewards[:window]), "last": fmean(rewards[-window:]), "steps": window}
         if rewards
         else None,
@@ -108,6 +110,11 @@ def print_result(console: Console, run: TrainingRun) -> None:
         console.print(f"reward      {reward['first']:.2f} over the first {steps}, {reward['last']:.2f} over the last")
     if result["model"]:
         console.print(f"model       {result['model']}")
+    print_report(console, run)
+
+
+def print_report(console: Console, run: RunFolder) -> None:
+    print_lines(console, {"report": run.report.text})
 
 
 def _print_answers(console: Console, folder: str | None, count: int) -> None:

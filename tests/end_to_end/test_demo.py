@@ -73,7 +73,7 @@ def test_a_person_sees_the_plan_the_progress_the_answers_and_no_noise(demo):
     assert "GRPO on builtin:tiny, 20 steps" in shown and "attention: packed, PyTorch SDPA; head: fused" in shown
     assert re.search(r"step 7/20  reward 0\.\d+  [\d,]+ tokens/s  \d:\d\d:\d\d left", shown)
     assert "before (step 0)" in shown and re.search(r"colour of the sky .* blue", shown)
-    assert shown.endswith(f"model       {demo.run.folder}/model\n")
+    assert shown.endswith(f"model       {demo.run.folder}/model\nreport      {demo.run.folder}/report.html\n")
     assert len(shown.splitlines()) < 50 and demo.run.stderr == ""
     log = (demo.run.folder / "logs" / "train.log").read_text()
     assert "Total training steps: 20" in log and f"{REPOSITORY}/amdllm" not in log

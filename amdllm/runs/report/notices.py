@@ -1,0 +1,67 @@
+"""What a reader must know before trusting the charts: how a run ended, what it was warned of, what is damaged."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from amdllm.runs.report.blocks import Block, Fold, Note, figure, shortened
+from amdllm.runs.report.record import Record
+
+SHOWN, MOST, MOST_NAMES = 5, 200, 4
+
+
+def alerts(runs: Sequence[Record]) -> list[Block]:
+    """Last of all, as the other parts find damage while they read."""
+    warnings = [note for run in runs for note in _warnings(run)]
+    blocks: list[Block] = [note for run in runs for note in _ending(run)]
+    blocks += [Note(text, "warning", "Damaged", run) for run in runs for text in run.damage[:MOST]]
+    blocks += warnings[:SHOWN]
+    if rest := warnings[SHOWN:]:
+        latest = f", of which these are the last {MOST}" if len(rest) > MOST else ""
+        blocks.append(Fold(f"{len(rest):,} more warnings and notices{latest}", rest[-MOST:]))
+    return blocks
+
+
+def _ending(run: Record) -> Iterator[Note]:
+    log = f"The logs are in {run.place}/logs."
+    if run.status == "failed":
+        error = "\n".join(str(run.state[key]) for key in ("error", "error_details") if run.state.get(key))
+        yield Note(shortened(error) if "\n" in error else f"{shortened(error)}\n{log}".strip(), "error", "Failed", run)
+    elif run.status == "crashed":
+        text = "run.json says that it is running, but no process holds the folder. It was killed, or this is a copy."
+        yield Note(f"{text} {log}", "error", "Crashed", run)
+    elif run.status == "interrupted" and run.kind != "serve":
+        yield Note(f"The same command with run.dir={run.place} resumes it.", "warning", "Interrupted", run)
+    elif run.status == "running":
+        yield Note("This is the run as it stood. `amdllm report` brings the page up to date.", "info", "Running", run)
+    if not run.step and run.kind in ("train", "sft", "reward_model", "tune", "ab"):
+        yield Note(f"It has finished no {'trial' if run.kind == 'tune' else 'step'}.", "info", "No step", run)
+    if run.is_replay:
+        text = "Every time of this run was looked up in a recording. No kernel was run or measured on this machine."
+        yield Note(text, "info", "Replay", run)
+
+
+def _warnings(run: Record) -> list[Note]:
+    found = []
+
+    def add(lead: str, text: object) -> None:
+        found.append(Note(shortened(str(text)), "warning", lead, run))
+
+    if gaps := {name: s.x[np.isnan(s.y)][0] for name, s in run.metrics.items() if np.isnan(s.y).any()}:
+        names = sorted(gaps, key=gaps.__getitem__)
+        more = f" and {len(names) - MOST_NAMES:,} more" if len(names) > MOST_NAMES else ""
+        add("Not finite", f"{', '.join(names[:MOST_NAMES])}{more}, first at step {figure(gaps[names[0]])}.")
+    with run.reading("plan.json"):
+        for problem in run.plan.get("problems", []):
+            add("Plan", f"{problem['message']}\nfix: {problem['fix']}")
+    with run.reading("environment.json"):
+        engines = (e for worker in run.environment.get("workers", []) for e in worker.get("engines", {}).values())
+        for text in dict.fromkeys(text for engine in engines for text in engine["notices"]):
+            add("Workers", text)
+    with run.reading("run.json"):
+        proof = run.state.get("tuned_files") or {}
+        for text in (*(f"not loaded: {cause}" for cause in proof.get("causes", [])), *proof.get("warnings", [])):
+            add("Tuned files", text)
+        for notice in run.state.get("notices", []):
+            add(f"Step {figure(notice['step'])}", notice["text"])
+    return found
