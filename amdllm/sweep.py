@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from amdllm.command import DONE, FAILED, REFUSED, Output
 from amdllm.problems import RunFailure, has_error
+from amdllm.runs.summary import print_report
 from amdllm.runs.sweep import SweepRun
 from amdllm.sweeping.planning import Verb, plan_sweep
 from amdllm.sweeping.summary import plan_as_json, print_ranking, print_sweep_plan, result_of
@@ -23,7 +24,8 @@ def run_sweep(verb: Verb, words: Sequence[str], output: Output) -> int:
             print_ranking(console, run.path, turns.ranking)
         if failed := sum(entry.status != "finished" for entry in turns.ranking.points):
             raise RunFailure(f"{failed} of {len(plan.points)} runs failed.")
-    output.document(result_of(run.state["status"], run.path, turns.ranking))
+    print_report(console, run)
+    output.document(result_of(run.state["status"], run.path, turns.ranking) | {"report": run.report.path})
     return FAILED if failed else DONE
 
 

@@ -18,6 +18,7 @@ from amdllm.export import export
 from amdllm.rewards.tiny import compute_score
 from tests.support.commands import REPOSITORY, Run, command, log_tail
 from tests.support.isolation import Watch, guarded_env
+from tests.support.run_folders import Page
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +88,13 @@ def test_the_run_folder_is_complete(demo):
     assert run.json("environment.json")["nodes"][0]["versions"]["ray"]
     assert (run.folder / "checkpoints" / "global_step_20" / "data.pt").exists()
     assert {path.name for path in demo.scratch.iterdir() if path.is_dir()} == {"home", "runs", "site"}
+
+
+def test_its_report_shows_the_real_metrics_and_answers(demo):
+    page = Page((demo.run.folder / "report.html").read_text())
+    assert not page.lacks("finished", "Entropy", "Time by phase", "From step 0 to 20", "colour of the sky")
+    assert list(page.lines("mean")[0].values()) == pytest.approx(demo.run.series("critic/score/mean"), rel=1e-5)
+    assert "Damaged" not in page.text
 
 
 def test_verls_loggers_write_into_the_run_folder(demo):

@@ -15,6 +15,7 @@ from tests.support.commands import SHELL, Run, command, run
 from tests.support.experts import write_config
 from tests.support.isolation import Watch
 from tests.support.made_up_timings import SIZES, formula_us, recording, write_recording
+from tests.support.run_folders import Page
 
 FILE = "configs/E=128,N=768,device_name=Made_up.json"
 WITHOUT_VERL = "import sys, runpy; sys.modules['verl'] = None; runpy.run_module('amdllm.tune', run_name='__main__')"
@@ -38,6 +39,9 @@ def test_a_replay_is_repeatable_and_writes_the_whole_ladder(tmp_path):
 
     assert shown.returncode == 0 and shown.stderr == ""
     assert all(text in shown.stdout for text in ("default µs", "roofline", "kept default", "timed in a recording"))
+    page = Page((tmp_path / "a/report.html").read_text())
+    assert shown.stdout.endswith("a/report.html\n") and not page.lacks("Replay", "recorded earlier on Made")
+    assert "Damaged" not in page.text and set(page.lines("tuned")[0]) == set(SIZES)
     assert lines_of(tmp_path / "a") == lines_of(tmp_path / "b") and len(lines_of(tmp_path / "a")) == 20 * len(SIZES)
     table, (evidence,) = read_table(tmp_path / "a" / FILE), json.loads(as_json)["files"]
     outcomes = {int(tokens): row["outcome"] for tokens, row in evidence["batch_sizes"].items()}
