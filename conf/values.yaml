@@ -31,7 +31,7 @@ registries:
     [gae, grpo, grpo_vectorized, grpo_passk, gdpo, rloo, rloo_vectorized, opo, gpg, remax, reinforce_plus_plus,
      reinforce_plus_plus_baseline, optimal_token_baseline, tir_optimal_token_baseline]
   reward.reward_manager.name: [naive, dapo, gdpo, remote, rate_limited]
-  reward.reward_model.rollout.name: [vllm, sglang]
+  reward.reward_model.rollout.name: [vllm, sglang, transformers]
   trainer.v1.trainer_mode: [sync, colocate_async, separate_async]
 
 # Whole numbers above 0.

@@ -2,7 +2,6 @@
 
 from amdllm.planning.draft import ACTOR, JUDGE, ROLLOUT, Draft
 from amdllm.planning.site import Site
-from amdllm.problems import error
 
 
 def check_sampling(draft: Draft) -> None:
@@ -38,8 +37,6 @@ def check_trainer(draft: Draft) -> None:
         if draft[key := f"{role}.checkpoint.async_save"] and draft[f"{role}.strategy"] in ("fsdp", "fsdp2"):
             message = "With FSDP, an asynchronous save never marks its step, so a resume would start again from 0."
             draft.reject(message, key, mend={key: False})
-    if draft[f"{JUDGE}.enable"]:
-        _check_reward_model(draft)
     if draft["distillation.enabled"] and draft[key := "distillation.nnodes"] < 1:
         draft.reject("The teacher needs GPUs of its own, and has no nodes.", key, mend={key: 1})
 
@@ -83,11 +80,3 @@ def _check_group_filter(draft: Draft) -> None:
         draft.reject(message, switch, pool, mend={switch: False})
     elif not draft[key := "algorithm.filter_groups.metric"]:
         draft.reject("Group filtering needs a metric to filter by.", key, mend={key: "acc"})
-
-
-def _check_reward_model(draft: Draft) -> None:
-    if not draft[key := f"{JUDGE}.model_path"]:
-        draft.problems.append(error("The reward model is on, and none is named.", key, fix=f"{key}=ID_OR_DIR"))
-    draft.derive(f"{JUDGE}.rollout.name", "vllm", "verl has no default engine for a reward model.")
-    if draft[pool := f"{JUDGE}.enable_resource_pool"] and draft[key := f"{JUDGE}.nnodes"] < 1:
-        draft.reject("The reward model's own pool has no nodes.", key, mend={pool: False})

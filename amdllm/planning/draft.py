@@ -146,4 +146,6 @@ class Draft:
     def is_read(self, key: str) -> bool:
         if key.startswith(("critic.", "trainer.max_critic")):
             return self.has_critic
+        if key.startswith(f"{JUDGE}.rollout."):
+            return bool(self[f"{JUDGE}.enable"])
         return self.has_reference or not key.startswith("actor_rollout_ref.ref.")

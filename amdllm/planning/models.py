@@ -95,6 +95,13 @@ def read_chat(draft: Draft) -> chat.Chat | None:
     return found
 
 
+def lacks_template(source: str) -> bool:
+    try:
+        return not chat.read_chat(_tokenizer_files(source), None, {}).template
+    except (ModelNotFoundError, OSError, ValueError, LookupError, TypeError):
+        return False  # Not known.
+
+
 def stage_models(draft: Draft, changes: dict[str, Any], inputs: Path) -> dict[Path, StagedModel]:
     policy, staged = draft[POLICY_PATH], {}
     for key in [POLICY_PATH, CRITIC_PATH] if draft.has_critic else [POLICY_PATH]:
@@ -137,11 +144,19 @@ def _tokenizer_files(source: str) -> dict[str, Path]:
 
 
 def _read_size(draft: Draft, key: str, changes: dict[str, Any], reach: Reach) -> ModelSize | None:
-    section, named_by = key.removesuffix(".path"), _named_by(draft, key)
+    section = key.removesuffix(".path")
+    return read_model(draft, key, reach, _overrides(draft, section) | changes, draft[f"{section}.hf_config_path"])[1]
+
+
+def read_model(
+    draft: Draft, key: str, reach: Reach, changes: dict[str, Any] | None = None, config_path: str | None = None
+) -> tuple[dict[str, Any], ModelSize | None]:
+    """Its config and its size, or as much as can be read, with a problem for the rest."""
+    named_by, config = _named_by(draft, key), {}
     source, fix = draft[key], f"{named_by}= a hub name in reach, or a folder with config.json and the weights"
     try:
-        config = _read_config(draft[f"{section}.hf_config_path"] or source)
-        return model_size(config | _overrides(draft, section) | changes)
+        config = _read_config(config_path or source) | (changes or {})
+        return config, model_size(config)
     except ModelNotFoundError as cause:
         if reach.must and not reach.on_cluster and "://" not in source:  # The nodes may have what this machine lacks.
             draft.problems.append(error(str(cause), named_by, fix=fix))
@@ -153,7 +168,7 @@ def _read_size(draft: Draft, key: str, changes: dict[str, Any], reach: Reach) ->
     except LookupError as cause:
         message = f"Memory, heads and context were not checked: the config.json of {source} has no {cause}."
         draft.problems.append(warning(message, named_by, fix=f"add {cause} to it"))
-    return None
+    return config, None
 
 
 def _overrides(draft: Draft, section: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from amdllm.models.size import ModelSize
-from amdllm.planning.draft import ACTOR, GPUS, JUDGE, MODEL, NODES, REFERENCE, ROLLOUT, Draft
+from amdllm.planning.draft import ACTOR, GPUS, MODEL, NODES, REFERENCE, ROLLOUT, Draft
 from amdllm.planning.site import Site
 
 TP, DP = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLLOUT}.data_parallel_size"
@@ -62,8 +62,6 @@ def check_before_layout(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -
 
 def check_after_layout(draft: Draft, sizes: dict[str, ModelSize]) -> None:
     _check_rollout(draft, sizes.get(ACTOR))
-    if draft[f"{JUDGE}.enable"]:
-        _check_reward_model(draft)
     for role in roles(draft):
         _check_group(draft, role, sizes.get(role))
         if draft[f"{role}.strategy"] in ("fsdp", "fsdp2"):
@@ -112,15 +110,6 @@ def _check_rollout(draft: Draft, size: ModelSize | None) -> None:
     elif draft[EP] not in (1, replica) and draft[f"{ROLLOUT}.name"] != "trtllm":
         message = f"Experts are spread over a whole replica, which has {replica} GPUs, not {draft[EP]}."
         draft.reject(message, EP, TP, DP, mend={EP: replica})
-
-
-def _check_reward_model(draft: Draft) -> None:
-    key, has_pool = f"{JUDGE}.rollout.tensor_model_parallel_size", draft[f"{JUDGE}.enable_resource_pool"]
-    gpus = draft[f"{JUDGE}.nnodes"] * draft[f"{JUDGE}.n_gpus_per_node"] if has_pool else draft.ranks
-    if draft[key] > gpus:
-        draft.derive(key, 1, "verl's default needs more GPUs than the reward model has.")
-    if draft[key] > gpus:
-        draft.reject(f"The reward model asks for {draft[key]} GPUs, and has {gpus}.", key, mend={key: 1})
 
 
 def _check_group(draft: Draft, role: str, size: ModelSize | None) -> None:

@@ -14,11 +14,11 @@ from amdllm.config.workarounds import Workaround
 from amdllm.hardware.node import Node
 from amdllm.hardware.variables import redact
 from amdllm.models.size import ModelSize
-from amdllm.planning import algorithm, batches, environment, keys, lengths, models, parallel, rewards, scorers, software
+from amdllm.planning import algorithm, batches, environment, judge, keys, lengths, models, parallel, rewards, scorers
 from amdllm.planning.adapters import check_adapter
 from amdllm.planning.datasets import Dataset, plan_datasets, training_rows
 from amdllm.planning.delivery import Delivery, plan_delivery
-from amdllm.planning.draft import ACTOR, POLICY_PATH, ROLLOUT, Derived, Draft, refusing_bad_values
+from amdllm.planning.draft import ACTOR, JUDGE, POLICY_PATH, ROLLOUT, Derived, Draft, refusing_bad_values
 from amdllm.planning.environment import Environment, Variable
 from amdllm.planning.layout import derive_layout, likely_ranks
 from amdllm.planning.memory.fit import Memory, plan_memory
@@ -26,6 +26,7 @@ from amdllm.planning.objective import check_objective
 from amdllm.planning.paths import place_run, settle_paths
 from amdllm.planning.ray_start import ray_start_env
 from amdllm.planning.site import Reach, Site, find_site
+from amdllm.planning.software import disagreements, software_problems
 from amdllm.planning.speed import plan_quick_start
 from amdllm.planning.values import check_interpolations, check_values
 from amdllm.problems import Problem, Refusal, has_error
@@ -108,6 +109,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     positions = sizes[ACTOR].positions if ACTOR in sizes else None
     lengths.check_context(draft, positions)
     scorer = scorers.choose_scorer(draft)
+    sizes |= {JUDGE: size} if (size := judge.read_judge(draft, scorer, reach)) else {}
     chat = models.read_chat(draft) if ACTOR in sizes else None
     datasets = plan_datasets(draft, chat, positions, scorers.needs_answers(scorer), run_dir / "inputs", reach)
     _divide_work(draft, site, sizes, training_rows(draft, datasets), shell)
@@ -134,6 +136,7 @@ def check_keys(draft: Draft, shell: Mapping[str, str]) -> None:
     check_values(draft, shell)
     draft.derive_from_conf("defaults.yaml")
     check_interpolations(draft, shell, may_wait=True)
+    judge.follow_scorer(draft)
     keys.check_unread_keys(draft)
 
 
@@ -147,6 +150,7 @@ def _derive_defaults(draft: Draft, site: Site, run_dir: Path) -> None:
 
 def _check_trainer(draft: Draft, site: Site) -> None:
     algorithm.check_trainer(draft)
+    judge.check_serving(draft, site)
     algorithm.check_platform(draft, site)
     algorithm.check_sampling(draft)
     check_adapter(draft, site)
@@ -184,5 +188,5 @@ def _check_software(draft: Draft, site: Site) -> None:
     if not site.assumed:
         engine = {draft[f"{ROLLOUT}.name"]} & {"vllm", "sglang"}
         needed, tested = ("torch", "verl", *engine), ("python", "verl", "ray", *engine)
-        draft.problems += software.software_problems(site.nodes, site.platform, needed, tested)
-        draft.problems += software.disagreements(site.nodes)
+        draft.problems += software_problems(site.nodes, site.platform, needed, tested)
+        draft.problems += disagreements(site.nodes)

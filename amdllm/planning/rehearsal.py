@@ -13,7 +13,7 @@ from amdllm.planning.draft import JUDGE, Draft
 from amdllm.planning.site import Reach
 from amdllm.problems import Problem, error, warning
 from amdllm.rewards.rehearsal import Rehearsal, rehearse
-from amdllm.rewards.scorer import Scorer
+from amdllm.rewards.scorer import BY_MODEL, MODEL_SCORE, Scorer
 from amdllm.rewards.worker import Task
 
 KEY, CUSTOM = "scoring.scorer", "reward.custom_reward_function"
@@ -32,7 +32,8 @@ def rehearse_scorer(
         return Rehearsal()
     if not draft["scoring.rehearse"]:
         return Rehearsal()
-    samples = [] if draft[f"{JUDGE}.enable"] else _samples(draft, datasets)  # A reward model is not up yet.
+    calls_servers = draft[f"{JUDGE}.enable"] and not scorer.asks_model  # They are not up yet.
+    samples = [] if calls_servers else _samples(draft, datasets, {MODEL_SCORE: 0.0} if scorer.asks_model else {})
     task = Task(scorer, draft["scoring.timeout_s"], {}, like_verl=not draft[PROCESSES])
     rehearsal = _new_or_remembered(task, samples, env, reach)
     if rehearsal.load_failure:
@@ -41,16 +42,20 @@ def rehearse_scorer(
     for source, part in rehearsal.by_source().items():
         if part.failures:
             draft.problems.append(_failure(scorer, source, part, draft["scoring.max_failed_share"]))
-        elif len({result["score"] for result in part.results}) == 1 and list(scorer.weights) != ["format"]:
+        elif len({result["score"] for result in part.results}) == 1 and _should_tell_right_from_wrong(scorer):
             draft.problems.append(_indifference(task, source, part))
     return rehearsal
 
 
-def _samples(draft: Draft, datasets: list[Dataset]) -> list[Sample]:
+def _should_tell_right_from_wrong(scorer: Scorer) -> bool:
+    return any(weight and name not in ("format", BY_MODEL) for name, weight in scorer.weights.items())
+
+
+def _samples(draft: Draft, datasets: list[Dataset], added: dict[str, Any]) -> list[Sample]:
     """Of each data_source in each split. With many, one row of each."""
     groups = [group for dataset in datasets for found in dataset.surveys.values() for group in found.samples.values()]
     samples = [sample for group in groups for sample in (group if len(groups) <= MOST_FULLY_SAMPLED else group[:1])]
-    added = _added_by_verl(draft)
+    added = added | _added_by_verl(draft)
     return [replace(sample, extra_info=sample.extra_info | added) for sample in samples]
 
 

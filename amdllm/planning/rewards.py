@@ -11,7 +11,7 @@ from amdllm.planning.rehearsal import MANAGER, PROCESSES, rehearse_scorer
 from amdllm.planning.scorers import own_manager
 from amdllm.planning.site import Reach
 from amdllm.rewards.guard import Guard
-from amdllm.rewards.scorer import Result, Scorer
+from amdllm.rewards.scorer import BY_MODEL, Result, Scorer
 
 FILTER = "algorithm.filter_groups"
 
@@ -32,7 +32,7 @@ def plan_reward(
     scorer = replace(scorer, plain_sources=sorted({name for found in surveys for name in found.plain_sources}))
     rehearsal = rehearse_scorer(draft, scorer, datasets, env, reach)
     _check_filter(draft, rehearsal.results)
-    description = _describe(scorer, sorted({name for found in surveys for name in found.samples}))
+    description = _describe(draft, scorer, sorted({name for found in surveys for name in found.samples}))
     if not draft[PROCESSES]:
         return Reward(f"{description}, in verl's own threads")
     guard = Guard(
@@ -41,7 +41,6 @@ def plan_reward(
         draft[PROCESSES],
         _failed_result(draft, rehearsal.results),
         is_async=rehearsal.is_async and draft[MANAGER] != "remote",  # That one takes no coroutine function.
-        raises=draft[f"{JUDGE}.enable"] and not draft[f"{JUDGE}.enable_resource_pool"],
     )
     return Reward(description, guard)
 
@@ -65,8 +64,9 @@ def _failed_result(draft: Draft, results: list[Result]) -> Result:
     return failed | {"score": draft["scoring.failed_score"] or 0.0}
 
 
-def _describe(scorer: Scorer, sources: list[str]) -> str:
+def _describe(draft: Draft, scorer: Scorer, sources: list[str]) -> str:
     described = {"custom": f"{scorer.name} of {scorer.path}", "by_source": _describe_by_source(scorer, sources)}
+    described[BY_MODEL] = f"the reward model {draft[f'{JUDGE}.model_path']}"
     factors = {name: "" if weight == 1 else f"{weight:g} x " for name, weight in scorer.weights.items()}
     return " + ".join(factor + described.get(name, name) for name, factor in factors.items())
 

@@ -14,21 +14,22 @@ from amdllm.config.trees import Unset
 from amdllm.planning.draft import JUDGE, Draft
 from amdllm.planning.rehearsal import CUSTOM, KEY, MANAGER, OUR_MODULES, PATH, PROCESSES
 from amdllm.problems import error, nearest
-from amdllm.rewards.scorer import NAMES, NEED_ANSWERS, Scorer
+from amdllm.rewards.scorer import BY_MODEL, NAMES, NEED_ANSWERS, Scorer
 
 SANDBOX = "reward.sandbox_fusion.url"
 
 
 def choose_scorer(draft: Draft) -> Scorer | None:
     """None where verl scores in a way of its own."""
-    weights = _given_weights(draft) or {"custom" if draft[PATH] else "by_source": 1.0}
+    has_judge = draft[f"{JUDGE}.enable"]
+    weights = _given_weights(draft) or {"custom" if draft[PATH] else BY_MODEL if has_judge else "by_source": 1.0}
     if "custom" in weights and not draft[PATH]:
         message = "`custom` is the user's own function, and none is named."
         draft.problems.append(error(message, KEY, fix=f"{PATH}=FILE.py"))
         return None
     _refuse_unused(draft, weights)
     usable = [_is_usable_pattern(draft, name) for name in ("pattern", "format") if name in weights]
-    by_verl = own_manager(draft) or (not draft[PATH] and (draft[f"{JUDGE}.enable"] or draft[SANDBOX]))
+    by_verl = own_manager(draft) or (not draft[PATH] and (not draft[PROCESSES] if has_judge else draft[SANDBOX]))
     if not all(usable) or (by_verl and not draft[KEY]):
         return None
     if not draft[PROCESSES] and weights != {"custom": 1.0}:
@@ -59,9 +60,11 @@ def _refuse_unused(draft: Draft, weights: Mapping[str, float]) -> None:
         message = f"No file is named for the function {name}, so it would not be called."
         draft.problems.append(error(message, f"{CUSTOM}.name", fix=f"{PATH}=FILE.py"))
     if draft[KEY] and "custom" not in weights:
-        for key, service, off in ((f"{JUDGE}.enable", "reward model", False), (SANDBOX, "sandbox", None)):
-            if draft[key]:
-                draft.reject(f"With a scorer named, verl would never ask the {service}.", KEY, key, mend={key: off})
+        if draft[key := f"{JUDGE}.enable"] and BY_MODEL not in weights:
+            message = f"{KEY} leaves out `{BY_MODEL}`, so the reward model would never be asked."
+            draft.reject(message, KEY, key, mend={KEY: {BY_MODEL: 1} | dict(weights)})
+        if draft[SANDBOX]:
+            draft.reject("With a scorer named, verl would never ask the sandbox.", KEY, SANDBOX, mend={SANDBOX: None})
     for name in ("pattern", "format"):
         if name not in weights and draft[key := f"scoring.{name}"] != getattr(Scoring, name):
             fix = f"name `{name}` in {KEY}, or leave out {key}"

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import sys
 import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -29,25 +30,29 @@ class Guard:
     processes: int
     failed: Result  # What a failure scores and logs.
     is_async: bool = False
-    raises: bool = False  # Where the trainer could not count failures.
 
     def for_verl(self) -> dict[str, Any]:
         """A value for `reward.custom_reward_function`. Hex keeps OmegaConf from reading ${...} in a pattern."""
         name = "score_and_wait" if self.is_async else "score"
         return {"path": f"pkg://{__name__}", "name": name, "reward_kwargs": {"guard": pickle.dumps(self).hex()}}
 
+    @staticmethod
+    def from_verl(function: Mapping[str, Any]) -> "Guard | None":
+        is_ours = function["path"] == f"pkg://{__name__}"
+        return pickle.loads(bytes.fromhex(function["reward_kwargs"]["guard"])) if is_ours else None
+
 
 def score(guard: str, **call: Any) -> Result:
     settings: Guard = pickle.loads(bytes.fromhex(guard))
     constants = {name: call.pop(name) for name in CONSTANTS if name in call}
+    if settings.scorer.asks_model:  # Then the user's function need not take the means to do so.
+        constants = {}
     with _making_pool:
         if guard not in _pools:
             _pools[guard] = ScorerPool(Task(settings.scorer, settings.timeout_s, constants), settings.processes)
     try:
         return _pools[guard].score(call) | {FAILURE: ""}
     except ScoringError as cause:
-        if settings.raises:
-            raise
         print(f"The reward failed on a row of {call.get('data_source')}: {cause}", file=sys.stderr)
         return settings.failed | {FAILURE: str(cause)}
 

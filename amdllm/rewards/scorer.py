@@ -14,7 +14,8 @@ from amdllm.rewards.internals import verls_scorer
 
 Function = Callable[..., Any]
 Result = dict[str, Any]  # `score`, and whatever else is to be logged.
-NAMES = ("gsm8k", "math", "exact", "pattern", "format", "custom", "by_source")
+BY_MODEL, MODEL_SCORE = "reward_model", "reward_model_score"  # The second is its key in `extra_info`.
+NAMES = ("gsm8k", "math", "exact", "pattern", "format", "custom", "by_source", BY_MODEL)
 NEED_ANSWERS = ("gsm8k", "math", "exact", "pattern", "by_source")
 
 
@@ -32,9 +33,14 @@ class Scorer:
     def file(self) -> Path | None:
         return custom.file_of(self.path) if self.path else None
 
+    @property
+    def asks_model(self) -> bool:
+        return BY_MODEL in self.weights
+
     def load(self) -> Function:
         """A function in verl's signature that returns a `Result`. It is a coroutine function if the user's is."""
-        parts = {name: self._load_part(name) for name in self.weights}
+        names = sorted(self.weights, key=lambda name: name != BY_MODEL)  # The user's function may read its score.
+        parts = {name: self._load_part(name) for name in names}
 
         def score(**call: Any) -> Result:
             return self._combine({name: part(**call) for name, part in parts.items()})
@@ -59,6 +65,8 @@ class Scorer:
                 return partial(text.in_format, re.compile(str(self.format), re.DOTALL))
             case "custom":
                 return partial(custom.load_function(str(self.path), self.name, self.kwargs), **self.kwargs)
+            case "reward_model":
+                return _by_model
             case _:
                 return partial(_by_source, verls_scorer(), set(self.plain_sources))
 
@@ -108,6 +116,13 @@ def _maths() -> Function:
     from amdllm.rewards.maths import compute_score
 
     return compute_score
+
+
+def _by_model(extra_info: Mapping[str, Any], **_: Any) -> Result:
+    """The reward worker has asked the model, and passes on its score or the reason why there is none."""
+    if isinstance(score := extra_info[MODEL_SCORE], str):
+        raise RuntimeError(f"the reward model gave no score: {score}")
+    return {"score": score}
 
 
 def _by_source(verls: Function, plain_sources: set[str], **call: Any) -> Any:

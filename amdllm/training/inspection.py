@@ -16,7 +16,7 @@ def inspect_workers(trainer: Any, env_names: list[str]) -> list[dict[str, Any]]:
     kinds = [
         (trainer.actor_rollout_wg.workers, _describe_trainer),
         (trainer.llm_server_manager.server_handles, _describe_server),
-        (trainer.get_reward_handles() or [], _describe_scorer),
+        (trainer.reward_loop_manager.reward_loop_workers, _describe_scorer),
     ]
     return ray.get([actor.__ray_call__.remote(describe, names) for actors, describe in kinds for actor in actors])
 

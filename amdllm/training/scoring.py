@@ -68,6 +68,12 @@ class CountingSampler:
         self._tally.add(results, answers)
         return batch, metrics | self._tally.metrics() | mean_parts(results)
 
+    def count_late(self, keys: Sequence[str], results: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """Of the batch that was sampled last, if it was scored only afterwards."""
+        answers = list({key.rpartition("_")[0]: result for key, result in zip(keys, results, strict=True)}.values())
+        self._tally.add(answers, len(answers))
+        return self._tally.metrics() | mean_parts(answers)
+
     def _count_discarded(self, partition_id: str, groups: int, keys: list[str]) -> None:
         """verl replaces groups that failed or that all scored alike, and would do so for ever if every answer fails."""
         answers = groups * self._group_size(partition_id)

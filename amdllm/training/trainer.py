@@ -21,6 +21,7 @@ from amdllm.runs.events import Ready, Stage
 from amdllm.training.cpu.rollout import Replica
 from amdllm.training.export import export_model
 from amdllm.training.inspection import inspect_workers
+from amdllm.training.judging.trainer import judging
 from amdllm.training.nodes import has_queue
 from amdllm.training.quick.start import can_start_together, register_vllm_server, starting_together
 from amdllm.training.quick.steps import stepping_quickly
@@ -75,7 +76,7 @@ def _require_cluster_to_ourselves() -> None:
 
 def _start(config: DictConfig, post: Post) -> tuple[Any, Any]:
     """The queue, the trainer and its agents."""
-    kind = stepping_quickly(with_shortcuts(get_trainer_cls(config.trainer.v1.trainer_mode)))
+    kind = stepping_quickly(with_shortcuts(judging(get_trainer_cls(config.trainer.v1.trainer_mode), config)))
     with ThreadPoolExecutor(max_workers=1) as background:
         if is_together := can_start_together(config):
             kind = starting_together(kind, background.submit(tq.init, config.transfer_queue), _create_agents)

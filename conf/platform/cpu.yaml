@@ -3,6 +3,9 @@
     trainer.device: cpu
     actor_rollout_ref.rollout.name: transformers
     actor_rollout_ref.rollout.tensor_model_parallel_size: 1
+- reason: Without a GPU, transformers scores, inside each reward worker.
+  settings:
+    reward.reward_model.rollout.name: transformers
 - reason: FSDP1 needs an accelerator.
   settings:
     actor_rollout_ref.actor.strategy: fsdp2
@@ -10,6 +13,7 @@
 - reason: Most CPUs emulate bfloat16.
   settings:
     actor_rollout_ref.rollout.dtype: float32
+    reward.reward_model.rollout.dtype: float32
     actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype: fp32
     actor_rollout_ref.ref.fsdp_config.mixed_precision.param_dtype: fp32
     critic.fsdp.mixed_precision.param_dtype: fp32

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.inputs import described_model
+from tests.support.inputs import described_judge
 from tests.support.plans import BASE, fixes, plan, refused, spelt_out
 
 
@@ -125,9 +125,9 @@ def test_the_old_reward_keys_are_translated_with_a_notice(tmp_path):
 
 def test_the_old_switch_of_the_reward_model_is_translated():
     assert "none is named" in base_plan("reward_model.enable=True").problems[-1].message
-    planned = base_plan(f"reward_model.enable=True reward_model.model.path={described_model()}")
+    planned = base_plan(f"reward_model.enable=True reward_model.model.path={described_judge()}")
     judge = planned.config.reward.reward_model
-    assert (judge.enable, judge.model_path, planned.is_broken) == (True, str(described_model()), False)
+    assert (judge.enable, judge.model_path, planned.is_broken) == (True, str(described_judge()), False)
 
 
 def test_amds_spelling_of_an_engine_option_reaches_the_engine():

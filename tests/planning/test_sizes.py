@@ -3,7 +3,7 @@
 import pytest
 
 from tests.planning.test_fixes import fixes_for_lost_answers
-from tests.support.inputs import MODELS, described_model
+from tests.support.inputs import MODELS, described_judge, described_model
 from tests.support.plans import BASE, OFFLINE, cluster, fixes, node, plan, spelt_out
 from tests.support.verl_rules import broken_rules
 
@@ -117,7 +117,7 @@ RULES = {
     "O1, LoRA": ("model.lora_rank=1024", "up to rank 512", "model.lora.merge=true"),
     "vLLM's step": ("rollout.max_num_batched_tokens=128", "256 sequences", "rollout.max_num_batched_tokens=256"),
     "reward model": (
-        f"{JUDGE}.enable=true {JUDGE}.model_path={described_model()} {JUDGE}.{TP}=16",
+        f"{JUDGE}.enable=true {JUDGE}.model_path={described_judge()} {JUDGE}.{TP}=16",
         "asks for 16 GPUs, and has 8",
         f"{JUDGE}.{TP}=1",
     ),

@@ -44,6 +44,10 @@ def described_model(name="Qwen2-7B-Instruct", **changes):
     return folder
 
 
+def described_judge(name="Qwen2-7B-Instruct", **changes):
+    return described_model(name, architectures=("Qwen2ForSequenceClassification",), **changes)
+
+
 @cache
 def sums(rows):
     """As GSM8K is written."""

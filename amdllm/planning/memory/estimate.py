@@ -7,7 +7,7 @@ from typing import Any
 
 from amdllm.models.size import ModelSize
 from amdllm.planning.batches import MICRO_BATCH
-from amdllm.planning.draft import ACTOR, MODEL, REFERENCE, ROLLOUT
+from amdllm.planning.draft import ACTOR, JUDGE, MODEL, REFERENCE, ROLLOUT
 from amdllm.planning.lengths import BUDGET, CONTEXT, CRITIC_BUDGET
 from amdllm.planning.parallel import EP, FSDP, TP
 
@@ -17,8 +17,9 @@ Settings = Callable[[str], Any]
 GIB = 2**30
 RUNTIME_BYTES = 4 * GIB  # Two device contexts, the collectives' buffers, and what a sleeping vLLM keeps.
 ROLLOUT_WORKING_BYTES = 2 * GIB  # vLLM's activations and graphs, beside its logits.
+JUDGE_RUNTIME_BYTES = 2 * GIB  # The same, of a reward model that shares the GPU.
 HEAD_SLICE = 2**28  # The logits that the fused head holds at a time.
-SHARE = f"{ROLLOUT}.gpu_memory_utilization"
+SHARE, JUDGE_SHARE = f"{ROLLOUT}.gpu_memory_utilization", f"{JUDGE}.rollout.gpu_memory_utilization"
 MODELS = {ACTOR: MODEL, REFERENCE: MODEL, "critic": "critic.model"}
 
 
@@ -36,6 +37,7 @@ class Load:
     fused_head: bool
     fused_layers: frozenset[str]  # The roles that have them.
     lora_rank: int
+    has_judge: bool = False  # A reward model on the same GPUs.
 
     def tokens_each(self, role: str) -> int:
         """Of one sequence on one rank."""
@@ -45,6 +47,9 @@ class Load:
 def estimate(load: Load, settings: Settings) -> dict[str, Parts]:
     engines = {role: _Engine(role, size, load, settings) for role, size in load.sizes.items()}
     policy, critic, rollout = engines[ACTOR], engines.get("critic"), _Rollout(load, settings)
+    judge = {"reward_model": int(settings(JUDGE_SHARE) * load.gpu_bytes)} if load.has_judge else {}
+    judge_sleeps = load.has_judge and settings(f"{JUDGE}.rollout.free_cache_engine")
+    always = ({} if judge_sleeps else judge) | {"runtime": RUNTIME_BYTES + load.has_judge * JUDGE_RUNTIME_BYTES}
 
     def phase(*active: Parts, working: str | None = None, trains: bool = False, awake: bool = False) -> Parts:
         parts = {
@@ -55,9 +60,12 @@ def estimate(load: Load, settings: Settings) -> dict[str, Parts]:
             parts["critic"] = critic.weights(working == "critic") + critic.optimizer(working == "critic" and trains)
         for more in (*active, rollout.parts() if awake or not settings(f"{ROLLOUT}.free_cache_engine") else {}):
             parts |= {name: parts.get(name, 0) + size for name, size in more.items()}
-        return {name: size for name, size in parts.items() if size} | {"runtime": RUNTIME_BYTES}
+        return {name: size for name, size in parts.items() if size} | always
 
-    phases = {"generate": phase(awake=True), "log_prob": phase(policy.forward(ROLLOUT), working=ACTOR)}
+    phases = {"generate": phase(awake=True)}
+    if judge:
+        phases["reward"] = phase(judge)
+    phases["log_prob"] = phase(policy.forward(ROLLOUT), working=ACTOR)
     if REFERENCE in engines:  # verl keeps its weights in host memory, and brings in a layer at a time.
         phases["reference"] = phase(engines[REFERENCE].forward(REFERENCE))
     if critic:
@@ -76,13 +84,13 @@ def cache_shortfall(load: Load, settings: Settings) -> int:
     return max(tokens * load.sizes[ACTOR].cache_bytes(settings(TP), rollout.value_bytes) - rollout.cache, 0)
 
 
-def _bytes_of(dtype: Any) -> int:
+def bytes_of(dtype: Any) -> int:
     return 4 if str(dtype) in ("fp32", "float32", "float", "32") else 2
 
 
 class _Rollout:
     def __init__(self, load: Load, settings: Settings) -> None:
-        size, self.value_bytes = load.sizes[ACTOR], _bytes_of(settings(f"{ROLLOUT}.dtype"))
+        size, self.value_bytes = load.sizes[ACTOR], bytes_of(settings(f"{ROLLOUT}.dtype"))
         weight_bytes = 1 if settings(f"{ROLLOUT}.quantization") else self.value_bytes
         self.weights = size.parameters() * weight_bytes // max(settings(TP), settings(EP))
         self.working = ROLLOUT_WORKING_BYTES + 3 * 4 * settings(f"{ROLLOUT}.max_num_seqs") * size.vocabulary
@@ -99,8 +107,8 @@ class _Engine:
         self.role, self.size, self.load, self.settings = role, size, load, settings
         group = self._fsdp("fsdp_size")
         self.shards = group if 0 < group < load.ranks else load.ranks
-        self.stored_bytes = _bytes_of(self._fsdp("model_dtype") or "fp32")
-        self.value_bytes = _bytes_of(self._fsdp("mixed_precision.param_dtype"))
+        self.stored_bytes = bytes_of(self._fsdp("model_dtype") or "fp32")
+        self.value_bytes = bytes_of(self._fsdp("mixed_precision.param_dtype"))
         self.parameters = size.parameters(with_head=role != "critic")
         self.root_parameters = self.parameters - size.parameters(with_head=False) + size.embedding_parameters
         rank = load.lora_rank if role == ACTOR else settings(f"{MODELS[role]}.lora_rank")
@@ -166,7 +174,7 @@ class _Engine:
         """verl reduces gradients only after the last micro-batch, so until then each rank holds all of them."""
         if self._capacity(self.role) >= self.load.shares[self.role]:
             return 0
-        reduce_bytes = _bytes_of(self._fsdp("mixed_precision.reduce_dtype") or "fp32")
+        reduce_bytes = bytes_of(self._fsdp("mixed_precision.reduce_dtype") or "fp32")
         return self.trained * (self.value_bytes if self.is_fsdp1 else reduce_bytes)
 
     def _gathered(self) -> int:

@@ -8,9 +8,10 @@ from amdllm.config.tuned_path import wanted_parts
 from amdllm.models.size import ModelSize
 from amdllm.planning import parallel
 from amdllm.planning.batches import is_dynamic, passes, samples_in_pass, share_of
-from amdllm.planning.draft import ACTOR, GPUS, MODEL, NODES, Draft
+from amdllm.planning.draft import ACTOR, GPUS, JUDGE, MODEL, NODES, Draft
 from amdllm.planning.lengths import longest_sequence, sequence_shards
 from amdllm.planning.memory.estimate import GIB, MODELS, Load, Parts, Settings, cache_shortfall, estimate
+from amdllm.planning.memory.judge import place_judge
 from amdllm.planning.memory.search import Changes, Search, changed, fits
 from amdllm.planning.site import Site
 from amdllm.problems import error
@@ -39,18 +40,22 @@ class Memory:
 
 
 def plan_memory(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Memory | None:
-    if not (load := _load(draft, site, sizes)):
+    if site.platform == "cpu":
+        return None
+    gpu_bytes = int(draft["memory.gpu_gib"] * GIB) if draft["memory.gpu_gib"] else site.gpu_bytes
+    if draft[f"{JUDGE}.enable"]:
+        place_judge(draft, sizes.get(JUDGE), gpu_bytes)
+    if not (load := _load(draft, sizes, gpu_bytes)):
         return None
     if draft["memory.check"]:
         _fit(draft, load)
     return Memory(load.gpu_bytes, estimate(load, cache(draft.__getitem__)))
 
 
-def _load(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Load | None:
+def _load(draft: Draft, sizes: dict[str, ModelSize], gpu_bytes: int | None) -> Load | None:
     roles = parallel.roles(draft)
-    if site.platform == "cpu" or not all(role in sizes for role in roles):
+    if not all(role in sizes for role in roles):
         return None
-    gpu_bytes = int(draft["memory.gpu_gib"] * GIB) if draft["memory.gpu_gib"] else site.gpu_bytes
     if any(draft[f"{role}.strategy"] not in ("fsdp", "fsdp2") for role in roles) or not gpu_bytes:
         if draft["memory.check"]:
             why = "the estimate covers FSDP only" if gpu_bytes else "the size of the GPU is not known"
@@ -68,6 +73,7 @@ def _load(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Load | None:
         fused_head=_has_fused_head(draft, sizes[ACTOR]),
         fused_layers=frozenset(role for role in roles if _has_fused_layers(draft, role, sizes[role])),
         lora_rank=draft.lora_rank,
+        has_judge=draft[f"{JUDGE}.enable"] and not draft[f"{JUDGE}.enable_resource_pool"],
     )
 
 

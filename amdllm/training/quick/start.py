@@ -34,8 +34,8 @@ def _load_vllm_replica() -> type:
 
 def can_start_together(config: DictConfig) -> bool:
     """Only our servers leave the GPU alone until the models are loaded, and only verl's agents are known to wait."""
-    rollout = config.actor_rollout_ref.rollout
-    has_other_servers = config.reward.reward_model.enable or rollout.disaggregation.enabled
+    rollout, judge = config.actor_rollout_ref.rollout, config.reward.reward_model
+    has_other_servers = (judge.enable and judge.rollout.name != "transformers") or rollout.disaggregation.enabled
     has_own_parts = rollout.agent.get("agent_loop_manager_class") or rollout.get("router_config_path")
     is_colocated = config.trainer.v1.trainer_mode in ("sync", "colocate_async")
     if has_other_servers or has_own_parts or not (is_colocated and is_wanted("quick_start")):

@@ -29,7 +29,7 @@ def stepping_quickly(base: type) -> type:
             workers, units = getattr(agents, "agent_loop_workers", ()), storage_units()
             ray.get([worker.__ray_call__.remote(hasten_agent) for worker in workers])
             ray.get([unit.__ray_call__.remote(count_cores_once) for unit in units])
-            self.freeze_heaps([*workers, *(self.get_reward_handles() or ()), *units])
+            self.freeze_heaps([*workers, *self.reward_loop_manager.reward_loop_workers, *units])
             super().fit(agents)
 
         def on_step_end(self) -> None:

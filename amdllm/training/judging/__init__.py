@@ -1,0 +1,1 @@
+"""Scoring by a reward model, alone or beside rules, through verl's reward loop."""
