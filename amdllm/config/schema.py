@@ -34,6 +34,7 @@ class TunedPath:
     shared_prompts: bool = True
     skip_zero_gradients: bool = True
     reuse_log_probs: bool = True
+    resident_reference: bool = True
     quick_start: bool = True
     quick_steps: bool = True
 

@@ -27,7 +27,7 @@ from amdllm.planning.paths import place_run, settle_paths
 from amdllm.planning.ray_start import ray_start_env
 from amdllm.planning.site import Reach, Site, find_site
 from amdllm.planning.software import disagreements, software_problems
-from amdllm.planning.speed import plan_quick_start
+from amdllm.planning.speed import plan_decoding, plan_quick_start
 from amdllm.planning.values import check_interpolations, check_values
 from amdllm.problems import Problem, Refusal, has_error
 
@@ -169,6 +169,7 @@ def _divide_work(
     batches.check_batches(draft, rows)
     batches.check_steps(draft, rows)
     lengths.check_budgets(draft)
+    plan_decoding(draft)
 
 
 def _plan_environment(

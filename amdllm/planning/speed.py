@@ -1,11 +1,38 @@
-"""What `tuned_path.quick_start` derives."""
+"""What `tuned_path.quick_start` and `tuned_path.quick_steps` derive for vLLM."""
+
+import math
 
 from amdllm.config.tuned_path import wanted_parts
+from amdllm.planning.batches import BATCH, SAMPLES
 from amdllm.planning.draft import ROLLOUT, Draft
 from amdllm.planning.environment import Environment
+from amdllm.planning.parallel import TP
 
 KEEP_COMPILED = "AMDLLM_VLLM_COMPILE_CACHE"
 EXECUTOR = f"{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend"
+SEQUENCES, GRAPHS = f"{ROLLOUT}.max_num_seqs", f"{ROLLOUT}.cudagraph_capture_sizes"
+# Up to 512 they are among vLLM's own sizes, for which GEMMs are tuned.
+GRAPH_SIZES = (1, 2, 4, 8, 16, *range(32, 256, 32), *range(256, 1025, 64))
+
+
+def samples_of_a_server(draft: Draft) -> int:
+    """In one step."""
+    return math.ceil(draft[BATCH] * draft[SAMPLES] / max(draft.ranks // draft[TP], 1))
+
+
+def plan_decoding(draft: Draft) -> None:
+    """An answer that must wait for a place ends late, and the whole step waits for it."""
+    is_plain = draft[f"{ROLLOUT}.name"] == "vllm" and draft["trainer.v1.trainer_mode"] == "sync"
+    if not is_plain or "quick_steps" not in wanted_parts(draft["tuned_path"]) or draft.is_given(SEQUENCES):
+        return
+    sizes = [size for size in GRAPH_SIZES if size <= (draft[f"{ROLLOUT}.max_num_batched_tokens"] or size)]
+    places = next((size for size in sizes if size >= samples_of_a_server(draft)), sizes[-1])
+    if places <= draft[SEQUENCES]:
+        return
+    draft.derive(SEQUENCES, places, "A server decodes its whole share of a step at once.")
+    has_own_graphs = draft[f"{ROLLOUT}.engine_kwargs.vllm.compilation_config"] or draft[f"{ROLLOUT}.enforce_eager"]
+    if not has_own_graphs:
+        draft.derive(GRAPHS, [size for size in sizes if size <= places], "vLLM's own graphs end at 512 sequences.")
 
 
 def plan_quick_start(draft: Draft, env: Environment) -> None:

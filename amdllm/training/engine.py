@@ -28,7 +28,7 @@ from amdllm.training.shortcuts.prompts import samples_of, share_prompts
 from amdllm.training.tuned_model import Targets
 
 
-class TunedEngine(FSDPEngineWithLMHead):
+class TunedEngine(internals.ChoosingOffload, FSDPEngineWithLMHead):
     """What the policy and the critic share. `path` and `notices` say what was chosen, and why."""
 
     fuses = True
@@ -42,6 +42,8 @@ class TunedEngine(FSDPEngineWithLMHead):
         self.attention: Attention | None = None
         self.must_pad = False
         self.device = torch.device(get_device_id())
+        is_kept = is_wanted("resident_reference") and not self.engine_config.param_offload
+        self.stays_on_device = is_kept or self.device.type == "cpu"
         self.dtype = PrecisionType.to_dtype((self.engine_config.mixed_precision or {}).get("param_dtype", "bf16"))
 
     def initialize(self) -> None:

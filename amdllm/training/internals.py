@@ -113,11 +113,13 @@ class AroundSaving:
     save_now = _save_checkpoint
 
 
-class NoPinnedOffload:
-    """verl offloads every forward-only model to pinned memory, which exists only beside an accelerator."""
+class ChoosingOffload:
+    """verl offloads every forward-only model to pinned memory, whatever its keys say, and also where there is none."""
 
     engine_config: Any
+    stays_on_device = True
 
     def _build_fsdp_module(self, module: Any) -> Any:
-        with mock.patch.object(self, "engine_config", replace(self.engine_config, forward_only=False)):
+        config = replace(self.engine_config, forward_only=False) if self.stays_on_device else self.engine_config
+        with mock.patch.object(self, "engine_config", config):
             return super()._build_fsdp_module(module)  # type: ignore[misc]

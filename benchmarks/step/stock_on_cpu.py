@@ -14,7 +14,7 @@ def register_engine() -> None:
     from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
     @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
-    class StockEngine(internals.NoPinnedOffload, FSDPEngineWithLMHead):
+    class StockEngine(internals.ChoosingOffload, FSDPEngineWithLMHead):
         def to(self, *args, **kwargs) -> None:
             """verl would take each move to the host for one to the device, and collect garbage as on no GPU."""
 

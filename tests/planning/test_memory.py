@@ -30,7 +30,34 @@ def test_each_phase_holds_its_own_parts():
     assert generate["critic"] == pytest.approx(12 * (PARAMETERS - 152064 * 3584) / 8, rel=1e-3)
     assert generate["rollout"] + generate["kv_cache"] == 96 * GIB
     assert [name for name, parts in phases.items() if "kv_cache" in parts] == ["generate"]
-    assert [name for name, parts in phases.items() if "reference" in parts] == ["reference"]
+
+
+def test_the_reference_stays_on_the_gpu_where_there_is_room():
+    def phases_with_it(words, **machine):
+        found = planned(f"actor.use_kl_loss=true {words}", **machine)
+        is_offloaded = found.config.actor_rollout_ref.ref.fsdp_config.param_offload
+        return is_offloaded, sum("reference" in parts for parts in found.memory.phases.values())
+
+    assert phases_with_it("") == (False, 5)
+    assert phases_with_it("ref.fsdp_config.param_offload=true") == phases_with_it("memory.check=false") == (True, 1)
+    assert phases_with_it("", platform="cuda", gpus=4, gib=62) == (True, 1)
+    assert phases_with_it("tuned_path.enabled=false") == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "sleeps"),
+    [
+        ("", False),
+        ("rollout.gpu_memory_utilization=0.2", True),
+        ("tuned_path.quick_steps=false", True),
+        ("data.max_response_length=8192", True),
+        ("memory.gpu_gib=96", True),
+    ],
+)
+def test_vllm_stays_awake_only_where_training_does_not_need_its_memory(words, sleeps):
+    found = planned(f"data.train_batch_size=256 data.max_response_length=512 {words}")
+    assert found.problems == [] and found.config.actor_rollout_ref.rollout.free_cache_engine == sleeps
+    assert ("kv_cache" in found.memory.phases["update"]) != sleeps
 
 
 def test_a_rollout_that_never_sleeps_counts_in_every_phase():

@@ -1,7 +1,7 @@
 import pytest
 
 from amdllm.planning.speed import EXECUTOR, KEEP_COMPILED
-from tests.support.plans import node, qwen_plan
+from tests.support.plans import node, qwen_plan, spelt_out
 
 TP = "actor_rollout_ref.rollout.tensor_model_parallel_size"
 
@@ -30,6 +30,23 @@ def test_the_users_own_word_on_the_cache_stands(name):
 def test_nothing_is_derived_with_the_key_off(key):
     planned = qwen_plan(f"{TP}=1", f"tuned_path.{key}=false")
     assert not executors(planned) and KEEP_COMPILED not in planned.env
+
+
+@pytest.mark.parametrize(
+    ("words", "places", "largest_graph"),
+    [
+        ("data.train_batch_size=1024", 1024, 1024),
+        ("data.train_batch_size=512", 640, 640),
+        ("data.train_batch_size=256 rollout.n=4", 256, None),
+        ("rollout.max_num_seqs=300", 300, None),
+        ("rollout.max_num_batched_tokens=500", 448, 448),
+        ("tuned_path.quick_steps=false", 256, None),
+        ("workarounds.small_graphs=true", 1024, 64),
+    ],
+)
+def test_a_server_has_places_and_graphs_for_its_share_of_a_step(words, places, largest_graph):
+    rollout = qwen_plan(*spelt_out(words)).config.actor_rollout_ref.rollout
+    assert (rollout.max_num_seqs, max(rollout.cudagraph_capture_sizes or [None])) == (places, largest_graph)
 
 
 @pytest.mark.parametrize(("words", "agents"), [([], 8), (["tuned_path.quick_steps=false"], 4)])

@@ -106,6 +106,20 @@ def test_the_critic_is_seeded_and_packed_with_no_flash_attn(qwen, strategy, dtyp
     assert_near(values["packed"], values["verl"])
 
 
+@pytest.mark.parametrize(
+    ("parts", "offload", "stays"),
+    [("resident_reference", False, True), ("resident_reference", True, False), ("", False, False)],
+)
+def test_the_reference_leaves_the_device_only_if_asked(
+    parts, offload, stays, qwen, strategy, dtype, assert_near, tmp_path, monkeypatch, device
+):
+    monkeypatch.setenv("AMDLLM_TUNED_PATH", f"packed_attention,{parts}")
+    engine = build_engine(tmp_path, strategy, dtype=dtype, engine={"forward_only": True, "param_offload": offload})
+    assert_near(infer(engine)["log_probs"], plain_log_probs(qwen, engine))
+    assert {weight.device.type for weight in engine.module.parameters()} == {device.type if stays else "cpu"}
+    assert engine.optimizer is None
+
+
 @pytest.mark.parametrize("vendor", ["amd", "nvidia"])
 def test_verl_picks_our_engines_for_either_vendor(vendor, monkeypatch):
     monkeypatch.setenv("VERL_ENGINE_DEVICE", "cuda")

@@ -38,6 +38,7 @@ class Load:
     fused_layers: frozenset[str]  # The roles that have them.
     lora_rank: int
     has_judge: bool = False  # A reward model on the same GPUs.
+    may_keep_reference: bool = False  # On the GPU. verl keeps it in host memory whatever its keys say.
 
     def tokens_each(self, role: str) -> int:
         """Of one sequence on one rank."""
@@ -58,6 +59,8 @@ def estimate(load: Load, settings: Settings) -> dict[str, Parts]:
         }
         if critic:
             parts["critic"] = critic.weights(working == "critic") + critic.optimizer(working == "critic" and trains)
+        if REFERENCE in engines and load.may_keep_reference:
+            parts["reference"] = engines[REFERENCE].weights(is_working=False)
         for more in (*active, rollout.parts() if awake or not settings(f"{ROLLOUT}.free_cache_engine") else {}):
             parts |= {name: parts.get(name, 0) + size for name, size in more.items()}
         return {name: size for name, size in parts.items() if size} | always
@@ -66,7 +69,7 @@ def estimate(load: Load, settings: Settings) -> dict[str, Parts]:
     if judge:
         phases["reward"] = phase(judge)
     phases["log_prob"] = phase(policy.forward(ROLLOUT), working=ACTOR)
-    if REFERENCE in engines:  # verl keeps its weights in host memory, and brings in a layer at a time.
+    if REFERENCE in engines:
         phases["reference"] = phase(engines[REFERENCE].forward(REFERENCE))
     if critic:
         phases["values"] = phase(critic.forward("critic"), working="critic")
@@ -82,6 +85,12 @@ def cache_shortfall(load: Load, settings: Settings) -> int:
     rollout = _Rollout(load, settings)
     tokens = settings(CONTEXT) or load.sizes[ACTOR].positions or load.sequence_tokens
     return max(tokens * load.sizes[ACTOR].cache_bytes(settings(TP), rollout.value_bytes) - rollout.cache, 0)
+
+
+def rollout_bytes(load: Load, settings: Settings, cached_tokens: int) -> int:
+    rollout = _Rollout(load, settings)
+    cache = cached_tokens * load.sizes[ACTOR].cache_bytes(settings(TP), rollout.value_bytes)
+    return rollout.weights + rollout.working + cache
 
 
 def bytes_of(dtype: Any) -> int:

@@ -1,7 +1,7 @@
 """Derive the settings that the user left open from the estimate, and refuse what cannot fit."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from amdllm.config.tuned_path import wanted_parts
@@ -10,9 +10,10 @@ from amdllm.planning import parallel
 from amdllm.planning.batches import is_dynamic, passes, samples_in_pass, share_of
 from amdllm.planning.draft import ACTOR, GPUS, JUDGE, MODEL, NODES, Draft
 from amdllm.planning.lengths import longest_sequence, sequence_shards
+from amdllm.planning.memory.awake import staying_awake
 from amdllm.planning.memory.estimate import GIB, MODELS, Load, Parts, Settings, cache_shortfall, estimate
 from amdllm.planning.memory.judge import place_judge
-from amdllm.planning.memory.search import Changes, Search, changed, fits
+from amdllm.planning.memory.search import REFERENCE_OFFLOAD, Changes, Search, changed, fits
 from amdllm.planning.site import Site
 from amdllm.problems import error
 
@@ -45,7 +46,10 @@ def plan_memory(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Memory
     gpu_bytes = int(draft["memory.gpu_gib"] * GIB) if draft["memory.gpu_gib"] else site.gpu_bytes
     if draft[f"{JUDGE}.enable"]:
         place_judge(draft, sizes.get(JUDGE), gpu_bytes)
-    if not (load := _load(draft, sizes, gpu_bytes)):
+    load = _load(draft, sizes, gpu_bytes)
+    if not (load and draft["memory.check"]) and _may_keep_reference(draft):
+        draft.derive(REFERENCE_OFFLOAD, True, "As in verl, since it is not known to fit.")
+    if not load:
         return None
     if draft["memory.check"]:
         _fit(draft, load)
@@ -74,7 +78,12 @@ def _load(draft: Draft, sizes: dict[str, ModelSize], gpu_bytes: int | None) -> L
         fused_layers=frozenset(role for role in roles if _has_fused_layers(draft, role, sizes[role])),
         lora_rank=draft.lora_rank,
         has_judge=draft[f"{JUDGE}.enable"] and not draft[f"{JUDGE}.enable_resource_pool"],
+        may_keep_reference=_may_keep_reference(draft),
     )
+
+
+def _may_keep_reference(draft: Draft) -> bool:
+    return "resident_reference" in wanted_parts(draft["tuned_path"]) and draft[REFERENCE_OFFLOAD] is not None
 
 
 def _share(draft: Draft, role: str) -> int:
@@ -107,7 +116,7 @@ def _fit(draft: Draft, load: Load) -> None:
         return found and forced | found
 
     if changes := best(gives_way=False, forced={}):
-        _derive(draft, changes, load)
+        _derive(draft, staying_awake(draft, load, changes, partial(best, False)), load)
         return
     message = _shortage(load, settings)
     changes = best(gives_way=True, forced={}) or best(gives_way=True, forced=_other_strategy(draft))

@@ -18,6 +18,7 @@ Changes = dict[str, Any]
 AIMS = (0.85, 0.92, 0.96, 1.0)
 BUDGETS = (131072, 98304, 65536, 49152, 32768, 24576, 16384, 12288, 8192, 6144, 4096, 2048, 1024)
 EFFICIENT_TOKENS = 8192  # In a micro-batch.
+REFERENCE_OFFLOAD = f"{FSDP[REFERENCE]}.param_offload"
 PHASES = {ACTOR: ["update"], ROLLOUT: ["log_prob"], REFERENCE: ["reference"], "critic": ["values", "update_critic"]}
 
 
@@ -117,6 +118,8 @@ class Search:
             key = f"{MODELS[role]}.enable_gradient_checkpointing"
             is_guess = not self.load.sizes[role].is_plain and self.is_free(key)  # Its layers may keep far more.
             options[key] = [True] if is_guess else values(key)
+        if REFERENCE in self.load.sizes and self.load.may_keep_reference:
+            options[REFERENCE_OFFLOAD] = values(REFERENCE_OFFLOAD)
         return [dict(zip(options, chosen, strict=True)) for chosen in product(*options.values())]
 
     @cached_property

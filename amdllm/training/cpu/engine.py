@@ -11,7 +11,7 @@ from amdllm.training.engine import CriticEngine, PolicyEngine
 on_cpu = partial(EngineRegistry.register, backend="fsdp2", device="cpu")
 
 
-class _AlreadyOnCpu(internals.NoPinnedOffload):
+class _AlreadyOnCpu:
     fuses = False  # Triton could only be interpreted.
 
     def to(self, *args: Any, **kwargs: Any) -> None:
