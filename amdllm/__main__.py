@@ -11,6 +11,7 @@ usage: amdllm VERB [key=value ...]
   verify   prove from a log that a tuned file was loaded
   ab       compare vLLM's throughput with and without tuned files
   serve    an OpenAI-compatible endpoint that scales with its load
+  evaluate accuracy and pass@k with intervals, for a run beside its base model
   report   one HTML page that shows what happened in runs
   export   a run's model, with files for deploying it
   launch   run a command on a Ray cluster, through SkyPilot or under Slurm
@@ -24,7 +25,21 @@ import sys
 
 from amdllm import __version__
 
-VERBS = ("train", "plan", "prepare", "doctor", "tune", "shapes", "verify", "ab", "serve", "export", "report", "launch")
+VERBS = (
+    "train",
+    "plan",
+    "prepare",
+    "doctor",
+    "tune",
+    "shapes",
+    "verify",
+    "ab",
+    "serve",
+    "export",
+    "evaluate",
+    "report",
+    "launch",
+)
 
 
 def main() -> int:

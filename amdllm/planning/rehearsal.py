@@ -55,11 +55,11 @@ def _samples(draft: Draft, datasets: list[Dataset], added: dict[str, Any]) -> li
     """Of each data_source in each split. With many, one row of each."""
     groups = [group for dataset in datasets for found in dataset.surveys.values() for group in found.samples.values()]
     samples = [sample for group in groups for sample in (group if len(groups) <= MOST_FULLY_SAMPLED else group[:1])]
-    added = added | _added_by_verl(draft)
+    added = added | added_by_verl(draft)
     return [replace(sample, extra_info=sample.extra_info | added) for sample in samples]
 
 
-def _added_by_verl(draft: Draft) -> dict[str, Any]:
+def added_by_verl(draft: Draft) -> dict[str, Any]:
     """To `extra_info`, by each reward manager, for an answer of one turn."""
     steps = dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), 0)
     of_the_agent: dict[str, Any] = {"turn_scores": [], "tool_rewards": [], **steps}

@@ -1,0 +1,1 @@
+"""`amdllm evaluate`: models answer the same questions, and a scorer marks the answers."""

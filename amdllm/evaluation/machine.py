@@ -1,0 +1,105 @@
+"""What generates on this machine: vLLM on its GPUs, with the platform's workarounds, or transformers on its CPUs."""
+
+import math
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from amdllm.cluster.connection import EMBEDDED_ENV
+from amdllm.config.compose import compose_job
+from amdllm.evaluation.marking import variables_of
+from amdllm.evaluation.prompts import Model
+from amdllm.evaluation.runs import Run, setting
+from amdllm.hardware import masks
+from amdllm.hardware.devices import family
+from amdllm.hardware.node import Node
+from amdllm.planning.draft import POLICY_PATH, ROLLOUT, Draft
+from amdllm.planning.engine_options import TP
+from amdllm.planning.environment import Environment, apply_workarounds
+from amdllm.planning.models import config_changes
+from amdllm.planning.site import Site, usable_gpus
+from amdllm.planning.software import software_problems
+from amdllm.problems import Problem, refusal
+
+# In one process with its scheduler, vLLM gets all requests before its first step, and so repeats its batches.
+OWN_ENV = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WORKER_MULTIPROC_METHOD": "spawn", "PYTHONUNBUFFERED": "1"}
+OWN_OPTIONS = {"model": "RUN_OR_MODEL", "tensor_parallel_size": "--tp", "data_parallel_size": "a GPU mask"}
+
+
+@dataclass(frozen=True)
+class Machine:
+    platform: str = "cpu"
+    masks: list[dict[str, str | None]] = field(default_factory=list)  # Of each copy of the model. None means unset.
+    options: dict[str, Any] = field(default_factory=dict)  # Of vLLM's LLM.
+    env: dict[str, str] = field(default_factory=dict)
+    workarounds: list[str] = field(default_factory=list)
+
+    @property
+    def description(self) -> str:
+        if self.platform == "cpu":
+            return "cpu; transformers generates"
+        return f"{self.platform}; vLLM generates, up to {len(self.masks)} x {self.options['tensor_parallel_size']} GPUs"
+
+
+class Planner:
+    def __init__(self, flags: Namespace, run: Run | None, node: Node, shell: Mapping[str, str]) -> None:
+        self._flags, self._run, self._shell = flags, run, shell
+        gpus = 0 if flags.cpu or node.platform == "cpu" else usable_gpus(node)
+        self._site = Site(node.platform if gpus else "cpu", (node,), (gpus,))
+        self._draft = Draft(compose_job([], needs_verl=False))
+        known = {name: choice for name, choice in setting(run, "workarounds", {}).items() if choice is False}
+        self._draft.set_as_given({f"workarounds.{name}": choice for name, choice in known.items()})
+        self._draft.set_as_given({"platform": self._site.platform, f"{ROLLOUT}.name": "vllm"})
+        if not gpus and ((flags.tp or 1) > 1 or flags.engine):
+            raise refusal("--tp and --engine are for vLLM, and here the CPU generates.", fix="leave them out")
+        if (flags.tp or 1) > max(gpus, 1):
+            raise refusal(f"--tp {flags.tp} needs that many GPUs, and this machine offers {gpus}.", fix=f"--tp {gpus}")
+        if taken := [name for name, _ in flags.engine if name in OWN_OPTIONS]:
+            raise refusal(f"{taken[0]} is not for --engine.", fix=f"use {OWN_OPTIONS[taken[0]]}")
+
+    def software_problems(self) -> list[Problem]:
+        engine = () if self._site.platform == "cpu" else ("vllm",)
+        return software_problems(self._site.nodes, self._site.platform, ("torch", "transformers", *engine), engine)
+
+    def changes_to(self, model: str) -> dict[str, Any]:
+        """Of the workarounds, to its config.json."""
+        self._draft.set_as_given({POLICY_PATH: model.replace("${", "")})
+        return config_changes(self._draft, self._site)
+
+    def machine(self, models: Sequence[Model], problems: list[Problem]) -> Machine:
+        if self._site.platform == "cpu":
+            return Machine()
+        env = Environment(self._draft, self._site, {**self._shell, **variables_of(self._run)})
+        applied = apply_workarounds(self._draft, self._site, env, job="serve")  # Those for vLLM without a trainer.
+        problems += self._draft.problems
+        env.offer(EMBEDDED_ENV | OWN_ENV, "amdllm")
+        values, ranks = variables_of(self._run) | env.values(), self._ranks(models)
+        options: dict[str, Any] = {"tensor_parallel_size": ranks}
+        if ranks > 1:
+            options["distributed_executor_backend"] = "mp"
+        if any("expandable_segments:True" in value for value in values.values()):
+            options["disable_custom_all_reduce"] = True  # Such memory cannot be shared by IPC handle.
+        names = [entry.name for entry in applied]
+        return Machine(self._site.platform, self._masks(ranks), options | dict(self._flags.engine), values, names)
+
+    def _ranks(self, models: Sequence[Model]) -> int:
+        ranks = self._flags.tp or math.gcd(setting(self._run, TP, 1), self._site.gpus[0])
+        for model in models:
+            if model.size and not model.size.heads_split(ranks):
+                fitting = max(fewer for fewer in range(1, ranks) if model.size.heads_split(fewer))
+                message = (
+                    f"The {model.size.heads} attention heads of {model.subject.name} do not split over {ranks} GPUs."
+                )
+                raise refusal(message, fix=f"--tp {fitting}")
+        return ranks
+
+    def _masks(self, ranks: int) -> list[dict[str, str | None]]:
+        """On ROCm, vLLM refuses two masks that differ."""
+        node, count = self._site.nodes[0], self._site.gpus[0]
+        if family(node.platform) == "rocm":
+            name, gpus = masks.HIP, list(map(str, masks.allowed_amd_gpus(node.env, node.installed_gpus)))
+        else:
+            name, gpus = masks.CUDA, node.env.get(masks.CUDA, ",".join(map(str, range(count)))).split(",")
+        groups = [gpus[first : first + ranks] for first in range(0, count - ranks + 1, ranks)]
+        return [dict.fromkeys(masks.MASKS) | {name: ",".join(map(str.strip, group))} for group in groups]

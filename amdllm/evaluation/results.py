@@ -1,0 +1,96 @@
+"""From scored answers to the figures of each model, and to what a reader of them should know."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from amdllm.evaluation.answers import FORMAT, Answer
+from amdllm.evaluation.plan import EvaluationPlan
+from amdllm.evaluation.statistics import difference_of, mean_of, pass_at_k
+from amdllm.hardware.variables import redact
+from amdllm.problems import Problem, error, has_error, warning
+
+Answers = Mapping[str, Sequence[Answer]]  # By model, each in the same order.
+NOTABLE_CUT_OFF = 0.1
+
+
+def result_of(plan: EvaluationPlan, answers: Answers, findings: Sequence[Problem]) -> dict[str, Any]:
+    bases, data = dict(plan.pairs), plan.data
+    return {
+        "format": FORMAT,
+        "status": "failed" if has_error(findings) else "finished",
+        "data": {"sources": redact(data.names), "rows": data.rows, "distinct": len(data.questions)},
+        "questions": len(plan.questions),
+        "scorer": plan.marking.description,
+        "correct": {"key": plan.marking.key, "threshold": plan.marking.threshold},
+        "sampling": asdict(plan.sampling),
+        "confidence": plan.confidence,
+        "platform": plan.machine.platform,
+        "models": [_model(plan, name, bases.get(name), answers) for name in plan.models],
+        "problems": [asdict(problem) for problem in (*plan.problems, *findings)],
+    }
+
+
+def findings_of(plan: EvaluationPlan, answers: Answers, has_threshold: bool) -> Iterator[Problem]:
+    marking = plan.marking
+    for name, own in answers.items():
+        if causes := Counter(answer.failure for answer in own if answer.failure):
+            report = error if causes.total() > marking.most_failed_share * len(own) else warning
+            reasons = "; ".join(f"{count} x {cause}" for cause, count in causes.most_common(3))
+            message = f"{causes.total():,} of the {len(own):,} answers of {name} got no score, and count as wrong"
+            yield report(f"{message}: {reasons}.", fix="mend the cause, or raise --timeout")
+        if (share := fmean(answer.is_cut_off for answer in own)) > NOTABLE_CUT_OFF:
+            most = plan.sampling.max_tokens
+            message = f"{share:.0%} of the answers of {name} were cut off at {most:,} tokens, and scored as they were."
+            yield warning(message, fix=f"none, or --max-tokens {2 * most}")
+    grades = [answer.grade for own in answers.values() for answer in own if answer.grade is not None]
+    if not has_threshold and (graded := [grade for grade in grades if grade not in (-1, 0, 1)]):
+        message = (
+            f"The scorer grades: {len(graded):,} of {len(grades):,} answers got other values than 0 and 1, from "
+            f"{min(graded):.3g} to {max(graded):.3g}. Only 1 or more counts as correct."
+        )
+        yield warning(message, fix="none, or --threshold X, or --correct with another part of its result")
+
+
+def _model(plan: EvaluationPlan, name: str, base: str | None, answers: Answers) -> dict[str, Any]:
+    def figures(source: str | None) -> dict[str, Any]:
+        own, theirs = (
+            [answer for answer in answers.get(model or "", ()) if source in (None, answer.question.sample.data_source)]
+            for model in (name, base)
+        )
+        return _figures(plan, own, theirs)
+
+    sources = dict.fromkeys(question.sample.data_source for question in plan.questions)
+    return {"name": name, "base": base} | figures(None) | {"by_source": {source: figures(source) for source in sources}}
+
+
+def _figures(plan: EvaluationPlan, own: Sequence[Answer], of_base: Sequence[Answer]) -> dict[str, Any]:
+    ours, theirs = (_pass_rates(answers, plan.sampling.samples, plan.sampling.ks) for answers in (own, of_base))
+    rates = {str(k): asdict(mean_of(values, plan.confidence)) for k, values in ours.items()}
+    gains = {str(k): asdict(difference_of(ours[k], theirs[k], plan.confidence)) for k in ours if of_base}
+    parts = defaultdict(list)
+    for answer in own:
+        for part, value in answer.result.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                parts[part].append(value)
+    return {
+        "questions": len(ours[1]),
+        "accuracy": rates["1"],
+        "pass_at_k": rates,
+        "difference": {"accuracy": gains["1"], "pass_at_k": gains} if gains else None,
+        "means": {part: fmean(parts[part]) for part in sorted(parts, key=lambda part: part != "score")},
+        "tokens": fmean(answer.tokens for answer in own),
+        "cut_off": fmean(answer.is_cut_off for answer in own),
+        "failed": sum(answer.failure is not None for answer in own),
+    }
+
+
+def _pass_rates(answers: Sequence[Answer], samples: int, ks: Sequence[int]) -> dict[int, list[float]]:
+    """For each k, a value for each question."""
+    correct = Counter[str]()
+    for answer in answers:
+        correct[answer.question.key] += answer.is_correct
+    return {k: [pass_at_k(samples, count, k) for count in correct.values()] for k in ks}

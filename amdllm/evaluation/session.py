@@ -1,0 +1,65 @@
+"""Each model in turn answers every question, and has its answers scored."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+from amdllm.evaluation.answers import Answer
+from amdllm.evaluation.engines import Ask, Progress, Reply, generate
+from amdllm.evaluation.marking import Marking
+from amdllm.evaluation.plan import EvaluationPlan
+from amdllm.evaluation.questions import Question
+from amdllm.rewards.pool import ScorerPool
+from amdllm.rewards.process import ScoringError
+from amdllm.runs.bar import Bar
+
+LINES = 4  # For each phase, where there is no terminal to show a bar.
+
+
+def answer_in_turn(plan: EvaluationPlan, bar: Bar) -> Iterator[tuple[str, list[Answer]]]:
+    sampling, places = plan.sampling, list(product(plan.questions, range(plan.sampling.samples)))
+    for name, model in plan.models.items():
+        asks = [Ask(model.prompts[asked.key], seed) for asked in plan.questions for seed in sampling.seeds(asked)]
+        replies = generate(model, asks, sampling, plan.machine, _progress(bar, f"{name} answers", len(asks)))
+        tokenizer = model.tokenizer()
+        texts = [tokenizer.decode(reply.tokens, skip_special_tokens=True) for reply in replies]  # As verl's managers.
+        drawn = [(*place, text, reply) for place, text, reply in zip(places, texts, replies, strict=True)]
+        yield name, _scored(plan.marking, drawn, _progress(bar, f"{name} is scored", len(asks)))
+
+
+def _scored(marking: Marking, drawn: list[tuple[Question, int, str, Reply]], progress: Progress) -> list[Answer]:
+    def score(question: Question, sample: int, text: str, reply: Reply) -> Answer:
+        asked, result, failure = question.sample, {}, None
+        call = {"data_source": asked.data_source, "solution_str": text, "ground_truth": asked.ground_truth}
+        try:
+            result = pool.score(call | {"extra_info": asked.extra_info | marking.added})
+        except ScoringError as cause:
+            failure = str(cause)
+        if (grade := marking.grade(result)) is None:
+            failure = failure or f"it returned no number as '{marking.key or 'acc'}'"
+        is_correct = grade is not None and marking.is_correct(grade)
+        return Answer(question, sample, text, len(reply.tokens), reply.is_cut_off, result, failure, grade, is_correct)
+
+    answers, threads = [], ThreadPoolExecutor(marking.processes)
+    with ScorerPool(marking.task, marking.processes, marking.env) as pool:
+        try:
+            for answer in threads.map(score, *zip(*drawn, strict=True)):
+                answers.append(answer)
+                progress(len(answers))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # The calls in hand end as their processes are killed.
+    return answers
+
+
+def _progress(bar: Bar, doing: str, total: int) -> Callable[[int], None]:
+    last_line = -1
+
+    def show(done: int) -> None:
+        nonlocal last_line
+        line = done * LINES // total
+        bar.move(done, total)
+        bar.say(doing, f"{done:,}/{total:,}", worth_a_line=last_line < line < LINES and (total > 1000 or not done))
+        last_line = line
+
+    show(0)
+    return show

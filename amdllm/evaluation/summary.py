@@ -1,0 +1,77 @@
+"""What is printed before an evaluation and after it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from amdllm.evaluation.plan import EvaluationPlan
+from amdllm.runs.summary import print_lines
+
+MOST_SOURCES, MOST_PARTS = 12, 6
+
+
+def print_evaluation_plan(console: Console, plan: EvaluationPlan) -> None:
+    data, sampling, marking = plan.data, plan.sampling, plan.marking
+    some = f"{len(plan.questions):,} of " if len(plan.questions) < len(data.questions) else ""
+    repeats = [f"{data.rows:,} rows ask them"] if data.rows > len(data.questions) else []
+    limits = [f"top-p {sampling.top_p:g}"] * (sampling.top_p < 1) + [f"top-k {sampling.top_k}"] * (sampling.top_k > 0)
+    drawn = ", ".join([f"at temperature {sampling.temperature:g}", *limits, f"seed {sampling.seed}"])
+    key = f"'{marking.key}'" if marking.key else "'acc', or without one its score,"
+    lines = {
+        "data": "; ".join(
+            [f"{some}{len(data.questions):,} questions of {', '.join(data.names)}", *repeats, *data.notes]
+        ),
+        "answers": f"{sampling.samples} each of up to {sampling.max_tokens:,} tokens, "
+        + (drawn if sampling.temperature else "greedy"),
+        "scorer": marking.description,
+        "correct": f"if the scorer's {key} is {marking.threshold:g} or more",
+        "on": plan.machine.description,
+        **({"workarounds": ", ".join(plan.machine.workarounds)} if plan.machine.workarounds else {}),
+    }
+    print_lines(console, lines, plan.problems)
+
+
+def print_evaluation(console: Console, plan: EvaluationPlan, result: Mapping[str, Any]) -> None:
+    models = {model["name"]: model for model in result["models"]}
+    for name, base in plan.pairs:
+        console.print()
+        print_lines(console, {"model": name} | ({"base": base} if base else {}))
+        console.print(_table(models[name], models[base] if base else None), soft_wrap=False)
+    level, count = plan.confidence * 100, len(plan.questions)
+    console.print(f"\nPercent, with {level:g}% intervals over {count:,} questions.", end="")
+    console.print(" A difference is paired by question; * marks one that excludes 0." * any(dict(plan.pairs).values()))
+
+
+def _table(model: Mapping[str, Any], base: Mapping[str, Any] | None) -> Table:
+    headings, both = ("model", "base", "difference") if base else ("model",), (model, base) if base else (model,)
+    table = Table(Column(overflow="fold"), *(Column(name, no_wrap=True) for name in headings), box=None, pad_edge=False)
+
+    def add_rates(label: str, figures: list[Mapping[str, Any]], k: str) -> None:
+        gain = [_gain(figures[0]["difference"]["pass_at_k"][k])] if base else []
+        table.add_row(label, *(_rate(one["pass_at_k"][k]) for one in figures), *gain)
+
+    for k in model["pass_at_k"]:
+        add_rates("accuracy" if k == "1" else f"pass@{k}", list(both), k)
+        for source in model["by_source"] if k == "1" and 1 < len(model["by_source"]) <= MOST_SOURCES else ():
+            add_rates(f"  {_plain(source)}", [one["by_source"][source] for one in both], k)
+    for part in [part for part in model["means"] if part != "acc"][:MOST_PARTS]:
+        means = [one["means"].get(part) for one in both]
+        table.add_row(f"mean {_plain(part)}", *("" if mean is None else f"{mean:.3f}" for mean in means))
+    table.add_row("mean tokens", *(f"{one['tokens']:.1f}" for one in both))
+    return table
+
+
+def _rate(estimate: Mapping[str, float]) -> str:
+    return "{:5.1f} [{:.1f}, {:.1f}]".format(*(100 * number for number in estimate.values()))
+
+
+def _gain(estimate: Mapping[str, float]) -> str:
+    mark = "" if estimate["low"] <= 0 <= estimate["high"] else " *"
+    return "{:+5.1f} [{:+.1f}, {:+.1f}]".format(*(100 * number for number in estimate.values())) + mark
+
+
+def _plain(text: str) -> str:
+    """Data can hold escape codes, which must not reach the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

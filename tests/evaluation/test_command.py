@@ -1,0 +1,83 @@
+"""Whole evaluations on the CPU, in this process, which has torch loaded."""
+
+import json
+import signal
+from collections import Counter
+
+import pytest
+
+from amdllm.data.tiny import COLOUR_OF
+from amdllm.evaluate import main
+from amdllm.evaluation.statistics import pass_at_k
+from tests.support.evaluating import demo_run, taught_model, write_rows
+
+SCORER = """
+import time
+def graded(solution_str, ground_truth, **_):
+    print("noise")
+    return {"score": 0.5 + (solution_str == ground_truth), "acc": solution_str == ground_truth, "style": 0.25}
+def stuck_on_blue(solution_str, ground_truth, **_):
+    time.sleep(60 * (solution_str == ground_truth == "blue"))
+    return float(solution_str == ground_truth)
+"""
+
+
+@pytest.fixture
+def evaluate(capfd, tmp_path, monkeypatch):
+    def run(*words, status=0):
+        capfd.readouterr()
+        assert main([*map(str, words), "--json", "--cpu"]) == status, capfd.readouterr().err
+        printed, run.shown = capfd.readouterr()
+        return json.loads(printed)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    (tmp_path / "mine.py").write_text(SCORER)
+    return run
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_a_run_is_shown_beside_its_base_and_the_answers_give_the_same_figures(evaluate, tmp_path):
+    result = evaluate(demo_run(), "--out", out := tmp_path / "new/answers.jsonl")
+    trained, base = result["models"]
+    assert (trained["base"], base["name"], base["difference"]) == ("builtin:tiny", "builtin:tiny", None)
+    assert trained["accuracy"]["value"] > 0.8 > 0.1 > base["accuracy"]["value"] and trained["accuracy"]["low"] < 0.6
+    assert result["sampling"]["max_tokens"] == 3 and list(trained["pass_at_k"]) == ["1", "2", "4", "8"]
+    assert "pass@8" in evaluate.shown and "The scorer grades" in evaluate.shown
+
+    answers = lines(out)
+    assert len(answers) == 2 * 4 * 8 and all(answer["correct"] == (answer["score"] == 1) for answer in answers)
+    correct = Counter(answer["question"] for answer in answers[:32] if answer["correct"])
+    assert trained["pass_at_k"]["2"]["value"] == pytest.approx(sum(pass_at_k(8, n, 2) for n in correct.values()) / 4)
+    assert len({answer["answer"] for answer in answers[32:40]}) > 4
+
+    evaluate("builtin:tiny", "--data=builtin:tiny-test", "--scorer=exact", "--max-tokens=3", "--limit=2", "--out", out)
+    again = [(answer["question"], answer["answer"]) for answer in lines(out)]
+    assert len(again) == 16
+    assert again == [(a["question"], a["answer"]) for a in answers[32:] if a["question"] in dict(again)]
+
+
+def test_repeated_rows_are_one_question_and_a_part_of_the_reward_decides(evaluate, tmp_path):
+    truths = COLOUR_OF | {"grass": "red"}
+    rows = [
+        {"question": f"what colour is the {thing}", "answer": truths[thing], "data_source": thing} for thing in truths
+    ]
+    words = [taught_model(), "--data", write_rows(tmp_path / "rows.jsonl", rows * 32), "--scorer=mine.py:graded"]
+    result = evaluate(*words, "--temperature=0")
+    [model] = result["models"]
+    assert (result["questions"], result["data"]["rows"], result["problems"]) == (4, 128, [])
+    assert model["accuracy"] == pytest.approx({"value": 0.75, "low": 0.2891, "high": 0.9659}, abs=1e-4)
+    assert model["means"] == {"score": 1.25, "acc": 0.75, "style": 0.25}
+    assert model["by_source"]["grass"]["accuracy"]["value"] == 0 and "\n  grass " in evaluate.shown
+    lenient = evaluate(*words, "--temperature=0", "--correct=score", "--threshold=0.5")
+    assert lenient["models"][0]["accuracy"]["value"] == 1 and "all count as correct" in evaluate.shown
+
+
+def test_an_answer_that_hangs_the_scorer_is_wrong_and_too_many_fail_the_command(evaluate, tmp_path):
+    words = ["--no-base", "--temperature=0", "--scorer=mine.py:stuck_on_blue", "--timeout=1", "--out=out.jsonl"]
+    [model] = evaluate(demo_run(), *words, status=1)["models"]
+    assert (model["failed"], model["accuracy"]["value"]) == (1, 0.75) and "1 x no result within 1 s" in evaluate.shown
+    assert [answer["ground_truth"] for answer in lines(tmp_path / "out.jsonl") if answer["failure"]] == ["blue"]
