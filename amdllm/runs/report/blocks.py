@@ -55,7 +55,7 @@ class Note:
     text: str
     tone: Literal["plain", "info", "warning", "error"] = "plain"
     lead: str = ""
-    run: Record | None = None
+    runs: tuple[Record, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def _finished(run: Record, evidence: Row, trials: Sequence[Row]) -> Tuning:
     progress, search = _search(trials, {tokens: row["baseline_us"] for tokens, row in sizes}, "the default")
     versions = ", ".join(f"{name} {version}" for name in ("triton", "vllm") if (version := evidence["versions"][name]))
     said = [f"{evidence['file']}: times {source}{f' with {versions}' if versions else ''}."]
-    said += [f"The default is {evidence['baseline']}.", _count(run, trials)]
+    said += [f"They are compared with {evidence['baseline']}.", _count(run, trials)]
     if not any(row["floor_us"] for _, row in sizes):
         said.append("The recording holds no roofline." if is_recorded else "No roofline was measured.")
     gain_lines = [Line("tuned", speed_ups, 1), Line("what noise could give", noise, 9, dash=2)]

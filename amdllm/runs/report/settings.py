@@ -96,4 +96,4 @@ def _facts(run: Record) -> dict[str, object]:
         versions = (node["versions"].items() for node in run.environment.get("nodes", []))
         stacks = Counter(", ".join(f"{name} {version}" for name, version in pairs) for pairs in versions)
         facts["Software"] = "\n".join(s if len(stacks) == 1 else f"{n} x {s}" for s, n in stacks.items())
-    return facts | {"amdllm": run.state.get("amdllm")}
+    return facts if facts.get("Software") else facts | {"amdllm": run.state.get("amdllm")}

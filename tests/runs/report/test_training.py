@@ -52,6 +52,7 @@ def test_runs_are_overlaid_and_differ_only_in_what_was_chosen(tmp_path):
     }
     page = page_of(*runs)
     assert [line["run"] for line in page.data["charts"][0]["lines"]] == [0, 1] and "lr 1e-06 1e-05" in page.text
+    assert page.text.count("The batch is small.") == 1 and "a/run b/run Plan The batch" in page.text
     assert [line[10] for line in page.lines("mean")[:2]] == [1, 2]
 
 

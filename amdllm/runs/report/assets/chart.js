@@ -81,7 +81,7 @@ class Chart {
       this.svg.replaceChildren(make("text", { x: width / 2, y: HEIGHT / 2, "text-anchor": "middle" }, why));
       return;
     }
-    this.y = makeScale(extent(values), { base: this.isLog ? 10 : 0, padding: 0.06, count: 4 });
+    this.y = makeScale(extent(values), { base: this.isLog ? 10 : 0, padding: 0.06, count: 5 });
     const left = Math.max(24, 10 + 6.6 * Math.max(...this.y.labels.map((label) => label.length)));
     const count = Math.max((width - left) / 60, 2);
     this.x = makeScale(this.span, { base: this.spec.logX ? 2 : 0, padding: 0.015, isWhole: true, count });
