@@ -36,7 +36,7 @@ from amdllm.runs.supervisor import supervise
 from amdllm.runs.training import TrainingRun
 from amdllm.sweep import run_sweep
 from amdllm.sweeping.planning import Verb
-from amdllm.training.attempt import begin_attempt
+from amdllm.training.driver import begin_attempt
 
 SWEPT = Verb("amdllm.train", compose_job, partial(make_plan, dry=False), metrics=("val-core/*/mean@*", REWARD))
 

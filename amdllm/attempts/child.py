@@ -4,42 +4,66 @@ Ray blocks or ends a driver whose head or node is lost, and frees a job's actors
 command keeps out of Ray, and every attempt is a job of its own.
 """
 
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from typing import Any
 
 from amdllm.cluster.actors import STACKS_TIMEOUT_S
-from amdllm.cluster.processes import ending_descendants, uninterrupted
+from amdllm.cluster.processes import end_with_parent, ending_descendants, uninterrupted
+from amdllm.problems import Refusal, RunFailure
 from amdllm.runs.events import Event
 from amdllm.runs.faults import Fault
-from amdllm.runs.training import TrainingRun
-from amdllm.training.driver import Request
-from amdllm.training.orders import Orders
 
 CLEAN_UP_S = 20
 
 
+class Request(Enum):
+    SAVE_AND_STOP = auto()
+    STACKS = auto()
+
+
 @contextmanager
-def begin_attempt(run: TrainingRun, is_restart: bool) -> Iterator["ChildAttempt"]:
+def in_a_child(
+    drive: Callable[[Any, Connection], Generator[Event, None, None]], orders: Any
+) -> Iterator["ChildAttempt"]:
+    """There, `drive` gets the orders and the connection on which the command's requests come."""
     ours, theirs = Pipe()
-    command = [sys.executable, "-c", "from amdllm.training.driver import main; main()", str(theirs.fileno())]
+    command = [sys.executable, "-c", "from amdllm.attempts.child import main; main()", str(theirs.fileno())]
     with ending_descendants(), ours:
         with theirs:  # In a session of its own, a signal to the command's group leaves it time to save.
             child = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
             )
         try:
-            ours.send(Orders.of(run, is_restart))
+            ours.send((drive, orders))
             yield ChildAttempt(ours)
         finally:
             with uninterrupted(), suppress(subprocess.TimeoutExpired):
                 child.terminate()
                 child.wait(CLEAN_UP_S)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    end_with_parent()
+    command = Connection(int(sys.argv[1]))
+    with suppress(KeyboardInterrupt, EOFError, BrokenPipeError):
+        try:
+            drive, orders = command.recv()
+            with closing(drive(orders, command)) as events:
+                for event in events:
+                    command.send(event)
+            command.send(None)
+        except (Refusal, RunFailure, Fault) as ending:
+            command.send(ending)
 
 
 @dataclass
