@@ -6,7 +6,7 @@ usage: python -m amdllm.launch launcher=ray|skypilot|slurm [launcher.KEY=VALUE .
   python -m amdllm.launch launcher=skypilot launcher.storage=runs launcher.spot=true +recipe=grpo_qwen
   python -m amdllm.launch launcher=slurm launcher.sbatch.partition=gpu +recipe=grpo_qwen trainer.nnodes=2
 
-  launcher.command=train     or tune, ab, serve, plan, doctor
+  launcher.command=train     or sft, reward_model, tune, ab, serve, plan, doctor
   launcher.dry_run=true      show or write what would run, and submit nothing
   launcher.detach=true       Ray and SkyPilot: return once the job is submitted
   launcher.follow=JOB        Ray: an earlier job's logs; also launcher.status and launcher.stop

@@ -1,22 +1,24 @@
-"""Print rows as verl will see them, as JSON Lines, or write them as Parquet.
+"""Print rows as training will see them, as JSON Lines, or write them as Parquet.
 
-usage: python -m amdllm.prepare SOURCE... [--out FILE.parquet] [--json]
+usage: python -m amdllm.prepare SOURCE... [--for train|sft|reward_model] [--out FILE.parquet] [--json]
 
   python -m amdllm.prepare problems.csv
   python -m amdllm.prepare book.xlsx --prompt-column Task --answer-column Result --out train.parquet
   python -m amdllm.prepare openai/gsm8k:main:test --out test.parquet
+  python -m amdllm.prepare pairs.jsonl --for reward_model
 
 A source is a Parquet, JSON Lines, JSON, CSV, TSV or xlsx file, a folder of them, a folder that the
 `datasets` library saved, or a hub dataset. Its rows are in verl's schema, chat messages, or plain
 columns such as question and answer.
 
+  --for COMMAND         train by default; sft reads demonstrations, and reward_model preference pairs
   --prompt-column NAME  where the usual names are not used
-  --answer-column NAME
+  --answer-column NAME, --chosen-column NAME, --rejected-column NAME
   --no-answers          allow rows without an answer, for a reward that needs none
   --encoding NAME       of text that is not UTF-8, UTF-16 or Windows-1252
   --json                print one JSON document: the rows, or with --out their count
 
-`train` takes the same sources in data.train_files, so preparing first is optional.
+Those commands take the same sources in data.train_files, so preparing first is optional.
 """
 
 import json
@@ -29,7 +31,7 @@ from itertools import chain
 from pathlib import Path
 
 from amdllm.command import DONE, FileArguments, Output, run_command
-from amdllm.data.records import DataError, Reading, Record
+from amdllm.data.records import OPTIONS, SHAPES, DataError, Reading, Record
 from amdllm.data.sources import Source
 from amdllm.problems import Refusal, reading_fault, refusal
 
@@ -38,11 +40,13 @@ def prepare(words: Sequence[str], output: Output) -> int:
     parser = FileArguments("prepare")
     parser.add_argument("sources", nargs="+", metavar="SOURCE")
     parser.add_argument("--out", type=Path, metavar="FILE.parquet")
-    for flag in ("--prompt-column", "--answer-column", "--encoding"):
+    for flag in ("--prompt-column", "--answer-column", "--chosen-column", "--rejected-column", "--encoding"):
         parser.add_argument(flag, metavar="NAME")
+    parser.add_argument("--for", dest="command", choices=SHAPES, default="train")
     parser.add_argument("--no-answers", action="store_true")
     given = parser.parse_intermixed_args(words)
-    reading = Reading(given.prompt_column, given.answer_column, given.encoding, needs_answers=not given.no_answers)
+    how = {name: getattr(given, name) for name in OPTIONS}
+    reading = Reading(**how, needs_answers=not given.no_answers, shape=SHAPES[given.command])
     try:
         sources = [Source(name, reading) for name in given.sources]
         if given.out:

@@ -8,7 +8,7 @@ from amdllm.config.sweeps import is_sweep, points_of
 from amdllm.config.trees import flatten
 from amdllm.models.support import ARCHITECTURES
 from tests.support.commands import REPOSITORY
-from tests.support.plans import composed
+from tests.support.plans import composed, is_for_fitting
 
 DOCS = REPOSITORY / "docs"
 
@@ -20,16 +20,16 @@ def test_the_table_of_workarounds_is_current():
 def test_every_key_recipe_and_architecture_is_documented():
     keys = flatten(own_defaults())
     pages = {"tune": "tuning", "ab": "tuned-files", "prepare": "data", "scoring": "rewards", "memory": "plan"}
-    pages |= {"recovery": "recovery", "serve": "serving", "tuned_path": "tuned-path", "sweep": "sweeps"}
+    pages |= {"recovery": "recovery", "serve": "serving", "tuned_path": "tuned-path", "sweep": "sweeps", "fit": "sft"}
     expected = [(pages.get(key.partition(".")[0], "configuration"), key) for key in keys if "workarounds." not in key]
-    expected += [("recipes", path.stem) for path in RECIPES.glob("*.yaml")]
+    expected += [("sft" if is_for_fitting(path) else "recipes", path.stem) for path in RECIPES.glob("*.yaml")]
     expected += [("tuned-path", name) for name in ARCHITECTURES]
     assert [name for page, name in expected if f"`{name}`" not in (DOCS / f"{page}.md").read_text()] == []
 
 
 def test_every_command_shown_composes():
     text = "\n".join(page.read_text() for page in [REPOSITORY / "README.md", *DOCS.glob("*.md")]).replace("\\\n", " ")
-    commands = re.findall(r"amdllm[. ](?:train|plan|tune|ab) ((?:\+recipe|model)=[^`#\n]*)", text)
+    commands = re.findall(r"amdllm[. ](?:train|plan|sft|reward_model|tune|ab) ((?:\+recipe|model)=[^`#\n]*)", text)
     assert len(commands) > 5
     for words in commands:
         split = shlex.split(words)

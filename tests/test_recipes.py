@@ -16,11 +16,11 @@ from amdllm.models.tiny_design import CONFIG
 from amdllm.training.trainer import refuse_if_verl_objects
 from tests.support.commands import run
 from tests.support.inputs import described_model, sums
-from tests.support.plans import DATA, OFFLINE, cluster, composed, node, plan, qwen_plan, refused
+from tests.support.plans import DATA, OFFLINE, cluster, composed, is_for_fitting, node, plan, qwen_plan, refused
 from tests.support.published import AMD_GRPO
 from tests.support.verl_rules import broken_rules
 
-NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml"))
+NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml") if not is_for_fitting(path))
 ON_CPU = ["grpo_smollm", "grpo_tiny", "ppo_tiny"]
 MACHINES = {"1": [node("mi355x", 1)], "3": [node("mi355x", 3)], "4x8": cluster(4)}
 

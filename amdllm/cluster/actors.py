@@ -14,7 +14,7 @@ ENDINGS = {
 }
 ROLES = {
     "Controller": "The trainer",
-    "WorkerDict": "A training rank",
+    **dict.fromkeys(("WorkerDict", "RayTrainWorker"), "A training rank"),
     "RewardLoopWorker": "A reward worker",
     "AgentLoopWorkerTQ": "An agent worker",
     **dict.fromkeys(("Server", "vLLMHttpServer", "SGLangHttpServer"), "A rollout server"),

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from amdllm.cluster.survey import PROBE_TIMEOUT_S, ask_nodes
-from amdllm.problems import Refusal
+from amdllm.problems import Refusal, refusal
 
 
 def blind_nodes(folder: Path, names: Mapping[str, str], timeout_s: float = PROBE_TIMEOUT_S) -> list[str]:
@@ -16,6 +16,12 @@ def blind_nodes(folder: Path, names: Mapping[str, str], timeout_s: float = PROBE
     if unanswered:
         raise Refusal(*unanswered)
     return [name for ray_id, name in names.items() if not shares[ray_id]]
+
+
+def require_shared_folder(folder: Path, names: Mapping[str, str], key: str) -> None:
+    if blind := blind_nodes(folder, names):
+        message = f"{', '.join(blind)} cannot read and write {folder}, which every node of a run must share."
+        raise refusal(message, key, fix=f"{key}=A_FOLDER_ON_SHARED_STORAGE")
 
 
 def _can_write(folder: Path) -> bool:

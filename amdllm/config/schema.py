@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from amdllm.config.fitting_keys import Fit
 from amdllm.config.serving_keys import Serve
 from amdllm.config.tuning_keys import Ab, Tune
 from amdllm.config.workarounds import load_workarounds
@@ -43,6 +44,8 @@ class TunedPath:
 class Prepare:
     prompt_column: str | None = None
     answer_column: str | None = None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
     encoding: str | None = None
 
 
@@ -96,6 +99,7 @@ class OwnKeys:
     tuning_run: str | None = None
     log_shapes: bool = False
     serve: Serve = field(default_factory=Serve)
+    fit: Fit = field(default_factory=Fit)
     tune: Tune = field(default_factory=Tune)
     ab: Ab = field(default_factory=Ab)
     workarounds: dict[str, Any] = field(default_factory=lambda: {entry.name: "auto" for entry in load_workarounds()})

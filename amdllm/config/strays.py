@@ -12,7 +12,7 @@ from amdllm.config.trees import Unset, is_under, sections_of
 from amdllm.problems import nearest
 
 VERLS_DATACLASSES = ("workers/config/*.py", "trainer/config/*.py", "utils/profiler/config.py", "utils/skip/config.py")
-FREE_OWN_KEYS = ("scoring.scorer", "ab.engine", "serve.engine")
+FREE_OWN_KEYS = ("scoring.scorer", "ab.engine", "serve.engine", "fit.args", "fit.model_args")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from amdllm.data.columns import prompt_names
+from amdllm.data.columns import header_names
 from amdllm.data.records import DataError, Reading, Record, plain_name
 
 Fields = dict[str, Any]
@@ -11,7 +11,7 @@ Fields = dict[str, Any]
 
 def unwrapped(whole: Record, reading: Reading) -> list[Record]:
     """The rows of a file's only object, which may also be just one row."""
-    prompts = set(map(plain_name, prompt_names(reading)))
+    prompts = set(map(plain_name, header_names(reading)[0]))
     fields = whole.fields
     named = {name for name in fields if plain_name(name) in prompts}
     tables = [name for name, rows in fields.items() if isinstance(rows, list) and _are_rows(rows, prompts)]

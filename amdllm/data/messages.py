@@ -40,7 +40,7 @@ def _python_literal(text: str) -> Any:
 def as_messages(items: list[Any], place: str) -> list[Message]:
     if not items:
         raise DataError(place, "has no messages")
-    messages = [_as_message(item, f"{place}, message {number}") for number, item in enumerate(items, start=1)]
+    messages = [as_message(item, f"{place}, message {number}") for number, item in enumerate(items, start=1)]
     if any(message["role"] == "user" and message["content"] for message in messages):
         return messages
     for message in messages:  # Many chat templates pass over a role that they do not know.
@@ -51,7 +51,7 @@ def as_messages(items: list[Any], place: str) -> list[Message]:
     return messages
 
 
-def _as_message(item: Any, place: str) -> Message:
+def as_message(item: Any, place: str) -> Message:
     if not isinstance(item, dict):
         raise DataError(place, "is not an object with a role and content")
     if "role" not in item or "content" not in item:

@@ -3,11 +3,21 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 from amdllm.problems import Problem, error
 
 Note = Callable[[str], None]  # Tells the user of a choice that was made in reading.
+Shape = Literal["problems", "demonstrations", "preferences"]
+SHAPES: dict[str, Shape] = {"train": "problems", "sft": "demonstrations", "reward_model": "preferences"}  # By command.
+OPTIONS = (
+    "prompt_column",
+    "answer_column",
+    "chosen_column",
+    "rejected_column",
+    "encoding",
+)  # The user's, of a Reading.
 MOST_CHARACTERS = 16 * 2**20  # In one row.
 MOST_NESTING = 32
 
@@ -36,6 +46,9 @@ class Reading:
     needs_answers: bool = True
     prompt_key: str = "prompt"  # Under which verl will look for the messages.
     splits: tuple[str, ...] = ("train",)  # Of a hub dataset, in order of preference.
+    shape: Shape = "problems"
+    chosen_column: str | None = None
+    rejected_column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,11 @@ def too_deep(place: str) -> DataError:
     return DataError(place, f"is nested more than {MOST_NESTING} levels deep")
 
 
+def is_empty(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None or value != value  # NaN is pandas' blank.
+
+
+@lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """'Ground Truth', 'ground-truth ' and 'GroundTruth' are one column. 'Question #' is not 'Question'."""
     return re.sub(r"[^\w#]+|_", "", name).casefold() or name

@@ -18,13 +18,13 @@ VERLS_OWN = ("ability", "agent_name", "images", "videos", "audios")  # Columns t
 def as_row(record: Record, columns: Columns, reading: Reading, index: int) -> Row:
     if columns.reward_model:
         return _verls_row(record, columns, columns.reward_model, reading)
-    messages, source = _prompt(record, columns), _optional_text(record, columns.data_source)
+    messages, source = prompt_of(record, columns), _optional_text(record, columns.data_source)
     reply = messages.pop()["content"] if len(messages) > 1 and messages[-1]["role"] == "assistant" else None
     question, answer = messages[-1]["content"], _answer(record, columns, reading, reply)
     extra_info: dict[str, Any] = {"index": index}
     beside: Row = {}
     for name in columns.others:
-        (beside if name in VERLS_OWN else extra_info)[name] = _storable(record.fields[name], record.place)
+        (beside if name in VERLS_OWN else extra_info)[name] = storable(record.fields[name], record.place)
     extra_info |= _extra_info(record)
     may_be_gsm8k = source in ("", gsm8k.SOURCE) and isinstance(question, str) and isinstance(answer, str)
     if may_be_gsm8k and (number := gsm8k.final_number(answer)):
@@ -43,21 +43,21 @@ def as_row(record: Record, columns: Columns, reading: Reading, index: int) -> Ro
 def _verls_row(record: Record, columns: Columns, reward_model: str, reading: Reading) -> Row:
     row = {
         "data_source": _optional_text(record, columns.data_source) or PLAIN_SOURCE,
-        reading.prompt_key: _prompt(record, columns),
+        reading.prompt_key: prompt_of(record, columns),
         "reward_model": _reward_model(record, reward_model, reading),
     }
     if extra_info := _extra_info(record):
         row["extra_info"] = extra_info
-    return row | {name: _storable(record.fields[name], record.place) for name in columns.others if name not in row}
+    return row | {name: storable(record.fields[name], record.place) for name in columns.others if name not in row}
 
 
-def _prompt(record: Record, columns: Columns) -> list[Message]:
-    place = _place(record, columns.prompt)
+def prompt_of(record: Record, columns: Columns) -> list[Message]:
+    place = place_of(record, columns.prompt)
     value = unpacked_messages(record.fields[columns.prompt], place)
     if isinstance(value, list):
-        messages = as_messages(_storable(value, place), place)
+        messages = as_messages(storable(value, place), place)
     else:
-        text, context = _required_text(value, place), _optional_text(record, columns.context)
+        text, context = required_text(value, place), _optional_text(record, columns.context)
         messages = [{"role": "user", "content": f"{text}\n\n{context}" if context else text}]
     if (system := _optional_text(record, columns.system)) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
@@ -70,46 +70,46 @@ def _answer(record: Record, columns: Columns, reading: Reading, reply: Any) -> A
             raise no_column("answer", list(record.fields), None, record.place)
         return ""
     value = record.fields[columns.answer] if columns.answer else reply
-    place = _place(record, columns.answer or columns.prompt)
+    place = place_of(record, columns.answer or columns.prompt)
     if isinstance(value, str):
-        return _required_text(value, place)
+        return required_text(value, place)
     if isinstance(value, list) and value and isinstance(value[-1], dict) and value[-1].get("role") == "assistant":
-        return _required_text(value[-1].get("content"), place)  # TRL's completions are messages.
+        return required_text(value[-1].get("content"), place)  # TRL's completions are messages.
     if isinstance(value, list | dict) and value and not reading.needs_answers:  # For the user's own reward to read.
-        return _storable(value, place)
+        return storable(value, place)
     if isinstance(value, list) and value:
-        return [_required_text(choice, place) for choice in value]
-    return _required_text(value, place)
+        return [required_text(choice, place) for choice in value]
+    return required_text(value, place)
 
 
 def _reward_model(record: Record, column: str, reading: Reading) -> dict[str, Any]:
-    place = _place(record, column)
+    place = place_of(record, column)
     value = unpacked_object(record.fields[column], place)
     if not isinstance(value, dict) or "ground_truth" not in value:
         raise DataError(place, "has no ground_truth", 'write it as {"ground_truth": ...}')
     if reading.needs_answers and value["ground_truth"] in (None, ""):
         raise DataError(place, "has an empty ground_truth")
-    return _storable(value, place)
+    return storable(value, place)
 
 
 def _extra_info(record: Record) -> dict[str, Any]:
     if not record.fields.get("extra_info"):
         return {}
-    place = _place(record, "extra_info")
+    place = place_of(record, "extra_info")
     value = unpacked_object(record.fields["extra_info"], place)
     if not isinstance(value, dict):
         raise DataError(place, "is not an object", "write it as {...}, or rename the column")
-    return _storable(value, place) or {}
+    return storable(value, place) or {}
 
 
-def _required_text(value: Any, place: str) -> str:
+def required_text(value: Any, place: str) -> str:
     if text := _text(value, place):
         return text
     raise DataError(place, "is missing or empty")
 
 
 def _optional_text(record: Record, column: str | None) -> str:
-    return _text(record.fields[column], _place(record, column)) if column else ""
+    return _text(record.fields[column], place_of(record, column)) if column else ""
 
 
 def _text(value: Any, place: str) -> str:
@@ -130,7 +130,7 @@ def _text(value: Any, place: str) -> str:
     return str(value)
 
 
-def _storable(value: Any, place: str, depth: int = 1) -> Any:
+def storable(value: Any, place: str, depth: int = 1) -> Any:
     """Parquet has no form for an object without fields."""
     if isinstance(value, str):
         return value
@@ -139,9 +139,9 @@ def _storable(value: Any, place: str, depth: int = 1) -> Any:
     if depth >= MOST_NESTING:
         raise too_deep(place)
     if isinstance(value, list):
-        return [_storable(item, place, depth + 1) for item in value]
-    return {str(name): _storable(item, place, depth + 1) for name, item in value.items()} or None
+        return [storable(item, place, depth + 1) for item in value]
+    return {str(name): storable(item, place, depth + 1) for name, item in value.items()} or None
 
 
-def _place(record: Record, column: str) -> str:
+def place_of(record: Record, column: str) -> str:
     return f"{record.place}, field '{column}'"

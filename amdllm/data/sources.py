@@ -8,17 +8,19 @@ from typing import Any
 
 from amdllm.data import gsm8k, hub, tiny
 from amdllm.data.columns import Columns, describe, find_columns, unmapped
+from amdllm.data.examples import as_demonstration, as_preference
 from amdllm.data.formats import SUFFIXES, read_file, suffix_of, unreadable
-from amdllm.data.records import MOST_CHARACTERS, DataError, Reading, Record, UnreachableError, too_large
+from amdllm.data.records import MOST_CHARACTERS, DataError, Reading, Record, UnreachableError, is_empty, too_large
 from amdllm.data.rows import as_row
 from amdllm.problems import first_line
 
 BUILTIN = {f"builtin:{name}-{split}": (name, split) for name in ("gsm8k", "tiny") for split in ("train", "test")}
+EXAMPLES = {"demonstrations": as_demonstration, "preferences": as_preference}
 _HELD_OUT = re.compile(r"(^|[\W_])(test|val|valid|validation|dev)[\W_]", re.IGNORECASE)
 
 
 class Source:
-    """Iterating gives verl's rows. What the reading found is then in the attributes."""
+    """Iterating gives rows of the reading's shape. What the reading found is then in the attributes."""
 
     def __init__(self, name: str, reading: Reading) -> None:
         self.name, self.reading = name, unmapped(reading) if name in BUILTIN else reading
@@ -33,14 +35,13 @@ class Source:
         self.is_verls = self.files == [Path(name)] and name.endswith(".parquet") and not glob.has_magic(name)
 
     def __iter__(self) -> Iterator[Record]:
+        if not (as_example := EXAMPLES.get(self.reading.shape)):
+            return self._problems()
+        return (record._replace(fields=as_example(record, self.reading, self.note)) for record in self._filled())
+
+    def _problems(self) -> Iterator[Record]:
         known: dict[tuple[str, ...], Columns] = {}
-        index = 0
-        for record in self._records():
-            if all(map(_is_empty, record.fields.values())):
-                self.is_verls = False
-                continue
-            if record.size > MOST_CHARACTERS:
-                raise too_large(record.place)
+        for index, record in enumerate(self._filled()):
             names = tuple(record.fields)
             if (columns := known.get(names)) is None:
                 columns = find_columns(names, self.reading, record.place)
@@ -50,12 +51,22 @@ class Source:
             if not columns.reward_model:
                 self.plain_sources.add(row["data_source"])
             self.is_verls = self.is_verls and _is_unchanged(row, record.fields)
-            index += 1
             yield Record(record.place, row, record.size)
-        if not index:
-            raise DataError(self.name, "has no rows", "name a file with rows")
         if gsm8k.SOURCE in self.plain_sources:
             self.note("GSM8K's form: the answer is the number after '####'")
+
+    def _filled(self) -> Iterator[Record]:
+        has_rows = False
+        for record in self._records():
+            if all(map(is_empty, record.fields.values())):
+                self.is_verls = False
+                continue
+            if record.size > MOST_CHARACTERS:
+                raise too_large(record.place)
+            has_rows = True
+            yield record
+        if not has_rows:
+            raise DataError(self.name, "has no rows", "name a file with rows")
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -109,7 +120,8 @@ class Source:
 
     def _builtin(self, name: str, split: str) -> Iterator[Record]:
         if name == "tiny":
-            return (Record(f"{self.name}, row {number}", row, 0) for number, row in enumerate(tiny.rows(split), 1))
+            rows = tiny.ROWS[self.reading.shape](split)
+            return (Record(f"{self.name}, row {number}", row, 0) for number, row in enumerate(rows, 1))
         try:
             return self._file(gsm8k.fetch(split))
         except Exception as cause:  # The hub's client raises errors of three libraries.
@@ -118,10 +130,6 @@ class Source:
 
     def _file(self, path: Path) -> Iterator[Record]:
         return read_file(path, self._sheet, self.reading, self.note)
-
-
-def _is_empty(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value is None or value != value  # NaN is pandas' blank.
 
 
 def _is_unchanged(row: dict[str, Any], fields: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from amdllm.data.columns import answer_names, no_column, prompt_names
+from amdllm.data.columns import header_names, no_column
 from amdllm.data.records import DataError, Note, Reading, Record, plain_name
 
 Line = tuple[str, Sequence[Any]]  # Its place, and its cells.
@@ -12,10 +12,10 @@ MOST_TITLE_ROWS = 30
 
 def header_fit(cells: Sequence[Any], reading: Reading) -> int:
     """0 unless it names a prompt. Then 1 for that alone, as a title may, 2 with other columns, and 3 with an answer."""
-    names = set(_plain_names(cells))
-    if names.isdisjoint(map(plain_name, prompt_names(reading))):
+    names, (needed, usual) = set(_plain_names(cells)), header_names(reading)
+    if names.isdisjoint(map(plain_name, needed)):
         return 0
-    if names.isdisjoint(map(plain_name, [*answer_names(reading), "reward_model"])):
+    if names.isdisjoint(map(plain_name, usual)):
         return min(len(names), 2)
     return 3
 
@@ -30,7 +30,8 @@ def no_header(first_lines: Sequence[Line], reading: Reading, source: str) -> Dat
     if not first_lines:
         return DataError(source, "has no rows", "name a file with rows")
     place, cells = max(first_lines[:5], key=lambda line: sum(map(bool, line[1])))
-    return no_column("prompt", [str(cell) for cell in cells if cell], reading.prompt_column, place)
+    role = "chosen" if reading.shape == "preferences" else "prompt"
+    return no_column(role, [str(cell) for cell in cells if cell], getattr(reading, f"{role}_column"), place)
 
 
 def under_header(top: Sequence[Line], lines: Iterable[Line], note: Note, is_separated: bool) -> Iterator[Record]:

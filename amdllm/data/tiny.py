@@ -3,6 +3,7 @@
 The four colours are equally frequent, so answers that ignore the question score 0.25 at best.
 """
 
+from random import Random
 from typing import Any
 
 COLOUR_OF = {"banana": "yellow", "grass": "green", "sky": "blue", "tomato": "red"}
@@ -19,11 +20,11 @@ QUESTIONS = (
 HELD_OUT_QUESTIONS = ("give me the colour of the {}",)
 
 WORDS = sorted({*COLOUR_OF, *COLOUR_OF.values(), *" ".join(QUESTIONS).format(*[""] * len(QUESTIONS)).split()})
+COLOURS = list(COLOUR_OF.values())
+PAIRS_A_PROMPT = 64
 
 
 def rows(split: str) -> list[dict[str, Any]]:
-    questions = QUESTIONS if split == "train" else HELD_OUT_QUESTIONS
-    pairs = [(question.format(thing), colour) for question in questions for thing, colour in COLOUR_OF.items()]
     return [
         {
             "data_source": "amdllm/tiny",
@@ -31,5 +32,39 @@ def rows(split: str) -> list[dict[str, Any]]:
             "reward_model": {"style": "rule", "ground_truth": colour},
             "extra_info": {"index": index},
         }
-        for index, (prompt, colour) in enumerate(pairs)
+        for index, (prompt, colour) in enumerate(_problems(split))
     ]
+
+
+def demonstrations(split: str) -> list[dict[str, Any]]:
+    """Always one colour, but the right one only two times in seven, so that RL has something left to learn."""
+    return [
+        {"prompt": prompt, "response": COLOURS[(COLOURS.index(colour) + slip) % len(COLOURS)]}
+        for prompt, colour in _problems(split)
+        for slip in (0, 0, 1, 1, 1, 2, 3)
+    ]
+
+
+def preferences(split: str) -> list[dict[str, Any]]:
+    """Answers of up to three words. In the better one, the share of the right colour is a third or more higher."""
+    random, pairs = Random(split), []
+
+    def answer(colour: str) -> tuple[int, list[dict[str, str]]]:
+        length = random.choice((0, 1, 1, 1, 1, 2, 2, 3, 3))
+        words = [random.choice(random.choice(([colour], COLOURS, COLOURS, WORDS))) for _ in range(length)]
+        return 6 * words.count(colour) // (length or 1), [{"role": "assistant", "content": " ".join(words)}]
+
+    for prompt, colour in _problems(split) * PAIRS_A_PROMPT:
+        (better, chosen), (worse, rejected) = answer(colour), answer(colour)
+        while better - worse < 2:  # In sixths.
+            (better, chosen), (worse, rejected) = answer(colour), answer(colour)
+        pairs.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
+    return pairs
+
+
+def _problems(split: str) -> list[tuple[str, str]]:
+    questions = QUESTIONS if split == "train" else HELD_OUT_QUESTIONS
+    return [(question.format(thing), colour) for question in questions for thing, colour in COLOUR_OF.items()]
+
+
+ROWS = {"problems": rows, "demonstrations": demonstrations, "preferences": preferences}

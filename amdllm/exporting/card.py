@@ -16,7 +16,9 @@ from amdllm.runs.summary import WINDOW
 SETTINGS = (
     "data.train_batch_size", "data.max_prompt_length", "data.max_response_length", f"{ROLLOUT}.n",
     f"{ROLLOUT}.temperature", f"{ACTOR}.optim.lr", f"{ACTOR}.use_kl_loss", f"{MODEL}.lora_rank",
+    "fit.batch_size", "fit.max_tokens", "fit.args.learning_rate",
 )  # fmt: skip
+LABELS = {REWARD: "Training reward", "train/loss": "Training loss", "val/loss": "Validation loss"}
 PACKAGES = ("amdllm", "verl", "torch", "transformers", "vllm")
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 
@@ -24,23 +26,24 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 def model_card(run: TrainedRun, name: str, step: int, dtype: str) -> str:
     """With no path of the machine that trained, as a card is made to be published."""
     base, estimator = str(run.state.get("model")), str(run.config.get("algorithm.adv_estimator"))
-    algorithm = "ppo" if estimator == "gae" else estimator
+    algorithm = "sft" if run.is_sft else "ppo" if estimator == "gae" else estimator
     is_on_hub = bool(_HUB_NAME.fullmatch(base)) and not Path(base).exists()
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["amdllm", "verl", algorithm]}
+    tags = ["amdllm", algorithm] if run.is_sft else ["amdllm", "verl", algorithm]
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": tags}
     versions = next(iter(run.environment.get("nodes") or [{}])).get("versions", {})
     rows = [row for row in run.metrics if row["step"] <= step]
     template = jinja2.Template(Path(__file__).with_name("card.md.j2").read_text(), trim_blocks=True)
     return template.render(
         header=yaml.safe_dump(header | ({"base_model": base} if is_on_hub else {}), sort_keys=False).strip(),
         name=name,
-        base=base if is_on_hub else Path(base).name,
+        base=base if is_on_hub else Path(base.removesuffix("/model")).name,
         algorithm=algorithm.upper(),
         step=step,
         dtype=dtype,
         platform=run.environment.get("platform"),
         ranks=run.config.get(NODES, 1) * run.config.get(GPUS, 1),
         software=", ".join(f"{package} {versions[package]}" for package in PACKAGES if package in versions),
-        settings={key: run.config[key] for key in SETTINGS if key in run.config},
+        settings={key: run.config[key] for key in SETTINGS if run.config.get(key) is not None},
         results=_results(rows),
     )
 
@@ -54,9 +57,9 @@ def _results(rows: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
         return f"{fmean(row[key] for row in part):.3f} ({steps})"
 
     results = []
-    for key in (REWARD, *sorted({key for row in rows for key in row if key.startswith("val-core/")})):
+    for key in (*LABELS, *sorted({key for row in rows for key in row if key.startswith("val-core/")})):
         if measured := [row for row in rows if row.get(key) is not None]:
-            window = min(WINDOW, max(len(measured) // 2, 1)) if key == REWARD else 1
-            label = "Training reward" if key == REWARD else f"Validation, `{key.removeprefix('val-core/')}`"
+            window = min(WINDOW, max(len(measured) // 2, 1)) if key in (REWARD, "train/loss") else 1
+            label = LABELS.get(key) or f"Validation, `{key.removeprefix('val-core/')}`"
             results.append((label, mean(measured[:window], key), mean(measured[-window:], key)))
     return results

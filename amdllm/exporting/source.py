@@ -8,10 +8,12 @@ from typing import Any
 
 import yaml
 
+from amdllm.config.fitting_keys import saved_dtype
 from amdllm.config.trees import flatten
 from amdllm.planning.draft import ROLLOUT
 from amdllm.problems import Problem, reading_fault, refusal, warning
 from amdllm.runs.checkpoints import Checkpoint, find_checkpoints
+from amdllm.runs.fitting_checkpoints import find_trainer_checkpoints
 from amdllm.runs.folder import FORMAT
 from amdllm.runs.metrics import read_metrics
 
@@ -20,7 +22,7 @@ DTYPES = {
     "float16": ("fp16", "float16", "half", "16"),
     "float32": ("fp32", "float32", "32"),
 }
-A_RUN = "give the run.dir of `amdllm train`"
+A_RUN = "give the run.dir of `amdllm train` or `amdllm sft`"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class TrainedRun:
             state = json.loads((path / "run.json").read_bytes())
             if state["format"] != FORMAT:
                 raise refusal(f"{path / 'run.json'} is not in format {FORMAT}.", fix="upgrade amdllm")
-            if state["kind"] != "train":
+            if state["kind"] == "reward_model":
+                message = f"{path} holds a reward model, and an export deploys a model that writes text."
+                raise refusal(message, fix=f"copy {path / 'model'}, which vLLM serves as it is")
+            if state["kind"] not in ("train", "sft"):
                 raise refusal(f"{path} belongs to `amdllm {state['kind']}`, which trains no model.", fix=A_RUN)
             config = flatten(yaml.safe_load((path / "config.yaml").read_bytes()))
             environment = dict(json.loads((path / "environment.json").read_bytes()))
@@ -51,13 +56,21 @@ class TrainedRun:
             raise refusal(message, fix="copy the run folder again, with its JSON and YAML files") from None
 
     @property
+    def is_sft(self) -> bool:
+        return self.state["kind"] == "sft"
+
+    @property
     def dtype(self) -> str:
         """That in which the policy was sampled, and so the one in which it earned its reward."""
+        if self.is_sft:
+            return saved_dtype({name: self.config.get(f"fit.args.{name}") for name in ("bf16", "fp16")})
         written = str(self.config.get(f"{ROLLOUT}.dtype"))
         return next((name for name, spellings in DTYPES.items() if written in spellings), "bfloat16")
 
     def checkpoints(self) -> list[Checkpoint]:
         """Its own first, as the folder may have been moved since."""
+        if self.is_sft:
+            return find_trainer_checkpoints(self.path / "checkpoints")
         named = Path(self.config.get("trainer.default_local_dir") or self.path / "checkpoints")
         return find_checkpoints(self.path / "checkpoints") or find_checkpoints(named)
 
@@ -72,7 +85,7 @@ class Source:
 
 def choose_source(run: TrainedRun, step: int | None, dtype: str) -> Source:
     """The finished model if that is what is asked for. A checkpoint keeps more digits for another precision."""
-    last, model = run.state.get("step", 0), run.path / "model"
+    last, model = run.state.get("model_step") or run.state.get("step", 0), run.path / "model"
     is_finished = run.state.get("status") == "finished" and (model / "config.json").is_file()
     wanted = last if step is None and is_finished else step
     finished = Source(last, model, is_sharded=False) if is_finished and wanted == last else None
@@ -81,6 +94,8 @@ def choose_source(run: TrainedRun, step: int | None, dtype: str) -> Source:
     checkpoints, skipped = run.checkpoints(), list[Problem]()
     for checkpoint in (found for found in checkpoints if wanted in (None, found.step)):
         fault = "its save was cut short" if checkpoint.was_cut_short else checkpoint.fault(needs_position=False)
+        if not fault and run.is_sft:
+            return Source(checkpoint.step, checkpoint.path, is_sharded=False, warnings=tuple(skipped))
         if not fault and (checkpoint.ranks or not finished):
             return _of_checkpoint(checkpoint, tuple(skipped))
         skipped.append(warning(f"{checkpoint.path} is passed over: {fault}.", fix="none is needed"))

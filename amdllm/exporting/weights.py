@@ -8,15 +8,17 @@ from amdllm.exporting.source import Source, TrainedRun
 from amdllm.models.overlay import WEIGHT_SUFFIXES
 from amdllm.planning.draft import MODEL
 from amdllm.problems import first_line, refusal
+from amdllm.runs.checkpoints import SEAL
 
 
 def write_model(run: TrainedRun, source: Source, dtype: str, target: Path) -> None:
-    if not source.is_sharded and dtype == run.dtype:
+    if source.folder == run.path / "model" and dtype == run.dtype:
         shutil.copytree(source.folder, target)
         return
     described = source.folder / "huggingface" if source.is_sharded else source.folder
+    trusts_code = any(run.config.get(f"{section}.trust_remote_code") for section in (MODEL, "fit.model_args"))
     try:
-        model = _load(source, described, dtype, bool(run.config.get(f"{MODEL}.trust_remote_code")))
+        model = _load(source, described, dtype, trusts_code)
     except ImportError as cause:
         raise refusal(f"Merging needs torch and transformers: {cause}.", fix="export where the run trained") from None
     except Exception as cause:  # Of pickle, torch, safetensors or transformers.
@@ -26,8 +28,8 @@ def write_model(run: TrainedRun, source: Source, dtype: str, target: Path) -> No
     for path in target.glob("*.safetensors"):  # The library lets only their owner read them.
         shutil.copymode(target / "config.json", path)
     for path in described.iterdir():  # The tokenizer, the generation settings and any code of the model's own.
-        is_weights = path.suffix in WEIGHT_SUFFIXES or path.name.endswith(".index.json")
-        if path.name != "config.json" and not is_weights:
+        is_weights = path.suffix in (*WEIGHT_SUFFIXES, ".pth") or path.name.endswith(".index.json")
+        if path.name not in ("config.json", "trainer_state.json", SEAL) and not is_weights:
             (shutil.copytree if path.is_dir() else shutil.copyfile)(path, target / path.name)
 
 

@@ -14,7 +14,10 @@ from amdllm.hardware import masks
 from amdllm.hardware.devices import find_gpus
 from amdllm.hardware.variables import shared_variables
 
-PACKAGES = ("torch", "triton", "transformers", "ray", "verl", "vllm", "sglang", "flash_attn", "amdsmi", "tensorizer")
+PACKAGES = (
+    "torch", "triton", "transformers", "accelerate", "ray", "verl", "vllm", "sglang", "flash_attn", "amdsmi",
+    "tensorizer",
+)  # fmt: skip
 OTHER_NAMES = {"aiter": "amd-aiter"}  # On PyPI, aiter is an unrelated package.
 
 

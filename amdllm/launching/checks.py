@@ -11,7 +11,9 @@ from amdllm.config.serving_keys import API_KEY
 from amdllm.hardware.node import Node
 from amdllm.launching.request import FLAG_VERBS, Request
 from amdllm.launching.skyserve import as_service
+from amdllm.models.runs import TRAINING_KINDS
 from amdllm.planning.draft import GPUS, NODES, Draft, refusing_bad_values
+from amdllm.planning.fitting.plan import check_fitting_job
 from amdllm.planning.gemms import plan_gemms
 from amdllm.planning.keys import settle_strays
 from amdllm.planning.models import assign_models
@@ -54,7 +56,7 @@ def _on_storage(request: Request) -> Iterator[Problem]:
         raise refusal("A spot job loses its nodes' disks, and with them the run.", key, fix=f"{fix}, or a bucket's URL")
     if request.nodes > 1 and "://" in storage:
         yield warning("A run appends, renames and locks, which many shared mounts of a bucket cannot.", key, fix=fix)
-    elif request.nodes > 1 and not storage and request.verb == "train":
+    elif request.nodes > 1 and not storage and request.verb in TRAINING_KINDS:
         yield warning("Training will be refused unless the nodes already share the run folder.", key, fix=fix)
 
 
@@ -97,6 +99,12 @@ def _check_values(request: Request) -> list[Problem]:
     return draft.problems
 
 
+def _check_fitting(request: Request) -> list[Problem]:
+    """The model and the data are left to the nodes, which may be the only ones to have them."""
+    check_fitting_job(draft := Draft(request.job), request.verb)
+    return draft.problems
+
+
 def _check_tuning(request: Request) -> list[Problem]:
     if has_error(problems := _check_names(request)):
         return problems
@@ -130,6 +138,8 @@ def _unless_the_nodes_may_have_it(problem: Problem) -> Problem:
 
 _CHECKS: dict[str, Callable[[Request], list[Problem]]] = {
     "train": _check_training,
+    "sft": _check_fitting,
+    "reward_model": _check_fitting,
     "tune": _check_tuning,
     "serve": _check_serving,
 }

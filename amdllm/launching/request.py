@@ -19,7 +19,7 @@ from amdllm.planning.engine_options import FURTHER_RANKS, TP
 from amdllm.planning.site import ASSUMED_GPUS
 from amdllm.problems import refusal
 
-KEY_VERBS = ("train", "plan", "tune", "ab", "serve")
+KEY_VERBS = ("train", "plan", "sft", "reward_model", "tune", "ab", "serve")
 SWEEP_VERBS = ("train", "plan")
 FLAG_VERBS = ("doctor",)
 # A verb that takes flags has no recipe, so launch keeps these to learn where its files go and what to ask for.

@@ -35,15 +35,19 @@ class Chat:
     tokenizer_file: Path | None  # None for the demo's.
     variables: dict[str, Any] = field(default_factory=dict)
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], is_prompt: bool = True, **variables: Any) -> str:
         try:
-            return self._compiled.render(self.variables, messages=messages, add_generation_prompt=True)
+            return self._compiled.render(self.variables | variables, messages=messages, add_generation_prompt=is_prompt)
         except Exception as cause:  # A template is a program, and can raise anything.
             raise TemplateFailure(str(cause)) from None
 
-    def count_tokens(self, texts: list[str]) -> list[int]:
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False) if texts else []
+    def count_tokens(self, texts: list[str], add_special_tokens: bool = False) -> list[int]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens) if texts else []
         return [len(encoding) for encoding in encodings]
+
+    @cached_property
+    def special_tokens(self) -> list[str]:
+        return [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -73,13 +73,13 @@ def training_rows(draft: Draft, datasets: list[Dataset]) -> int | None:
     return min(most, rows or most) if most > 0 else rows
 
 
-def _named(draft: Draft, key: str) -> list[str]:
+def named_sources(draft: Draft, key: str) -> list[str]:
     given = draft[key]
     return [str(given)] if isinstance(given, str | int | float) else [str(name) for name in given or []]
 
 
 def _survey_sources(draft: Draft, dataset: Dataset, chat: Chat | None, reach: Reach) -> Dataset:
-    key, names, most_tokens = dataset.key, _named(draft, dataset.key), draft[_limit_key(draft)]
+    key, names, most_tokens = dataset.key, named_sources(draft, dataset.key), draft[_limit_key(draft)]
     if not names or not (draft.is_given(key) or Path(names[0]).exists()):
         other = "trainer.val_before_train=false trainer.test_freq=-1 trains without; or " if key == VALIDATION else ""
         report = error if reach.must or not names else warning
@@ -171,7 +171,7 @@ def _stage(draft: Draft, dataset: Dataset, target: Path) -> None:
         message = f"{' and '.join(dataset.surveys)} do not fit one table: {fault}."
         draft.problems.append(error(message, dataset.key, fix="give each field one type in all of the files"))
     dataset.target = target
-    unread = [name for name in _named(draft, dataset.key) if name not in dataset.surveys]
+    unread = [name for name in named_sources(draft, dataset.key) if name not in dataset.surveys]
     draft.replace(dataset.key, [str(target), *unread], f"The rows of {', '.join(dataset.names)}, as verl reads them.")
 
 

@@ -81,7 +81,7 @@ def read_chat(draft: Draft) -> chat.Chat | None:
     if source == TINY:
         return chat.Chat(template or tiny_design.CHAT_TEMPLATE, None, variables)
     try:
-        found = chat.read_chat(_tokenizer_files(source), template, variables)
+        found = chat_of(source, template, variables)
     except (ModelNotFoundError, OSError, ValueError, LookupError, TypeError) as cause:
         why = f"{source} has no {cause}" if isinstance(cause, KeyError) else reading_fault(cause).rstrip(".")
         message = f"The lengths of the prompts were not checked: {why}."
@@ -97,7 +97,7 @@ def read_chat(draft: Draft) -> chat.Chat | None:
 
 def lacks_template(source: str) -> bool:
     try:
-        return not chat.read_chat(_tokenizer_files(source), None, {}).template
+        return not chat_of(source, None, {}).template
     except (ModelNotFoundError, OSError, ValueError, LookupError, TypeError):
         return False  # Not known.
 
@@ -137,10 +137,17 @@ def _from_hub(source: str, name: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
+def chat_of(source: str, template: str | None, variables: dict[str, Any]) -> chat.Chat:
+    return chat.read_chat(_tokenizer_files(source), template, variables)
+
+
 def _tokenizer_files(source: str) -> dict[str, Path]:
     if Path(source).is_dir():
         return {name: path for name in chat.FILES if (path := Path(source, name)).is_file()}
-    return {name: found for name in chat.FILES if (found := _from_hub(source, name))}
+    try:
+        return {name: found for name in chat.FILES if (found := _from_hub(source, name))}
+    except ModelNotFoundError:  # Offline, the hub's cache cannot tell which files a model never had.
+        return _tokenizer_files(str(fetch_config(source).parent))
 
 
 def _read_size(draft: Draft, key: str, changes: dict[str, Any], reach: Reach) -> ModelSize | None:

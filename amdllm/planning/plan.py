@@ -20,6 +20,7 @@ from amdllm.planning.datasets import Dataset, plan_datasets, training_rows
 from amdllm.planning.delivery import Delivery, plan_delivery
 from amdllm.planning.draft import ACTOR, JUDGE, POLICY_PATH, ROLLOUT, Derived, Draft, refusing_bad_values
 from amdllm.planning.environment import Environment, Variable
+from amdllm.planning.fitting.keys import refuse_fitting_keys
 from amdllm.planning.layout import derive_layout, likely_ranks
 from amdllm.planning.memory.fit import Memory, plan_memory
 from amdllm.planning.objective import check_objective
@@ -131,6 +132,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
 
 
 def check_keys(draft: Draft, shell: Mapping[str, str]) -> None:
+    refuse_fitting_keys(draft)
     keys.settle_strays(draft)
     keys.translate_moved_keys(draft)
     check_values(draft, shell)

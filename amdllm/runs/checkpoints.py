@@ -73,12 +73,15 @@ class Checkpoint:
         """Without a seal, as from verl's own command, it is judged by its files alone."""
         try:
             sizes = self._read_seal()["files"] if self.is_sealed else {}
-            names = dict.fromkeys([*sizes, "actor", *self._shards_expected(), DATA_POSITION])
+            names = dict.fromkeys([*sizes, *self.names_expected()])
             if not needs_position and not (self.path / DATA_POSITION).exists():
-                del names[DATA_POSITION]
+                names.pop(DATA_POSITION, None)
             return next(self._faults(names, sizes), None)
         except (OSError, ValueError, LookupError, TypeError) as cause:
             return f"it cannot be read ({reading_fault(cause)})"
+
+    def names_expected(self) -> list[str]:
+        return ["actor", *self._shards_expected(), DATA_POSITION]
 
     def _faults(self, names: Iterable[str], sizes: Mapping[str, int]) -> Iterator[str]:
         for name in names:

@@ -20,13 +20,14 @@ class Fault(Exception):
         return Fault, (self.cause, self.may_pass, self.remedy, self.stacks)
 
 
-def explained(fault: Fault, log: str = "") -> Fault:
+def explained(fault: Fault, log: str = "", kind: str = "train") -> Fault:
     """The error that reaches the command is often a late effect of one that only the log has."""
     for text in (fault.cause, log):
         for known in read_conf("failures.yaml"):
             if re.search(known["pattern"], text):
                 cause = f"{known['cause']} {fault.cause}"
-                return Fault(cause, known.get("may_pass", False), known["remedy"], fault.stacks)
+                remedy = known["remedy"] if kind == "train" else known.get("remedy_without_verl", known["remedy"])
+                return Fault(cause, known.get("may_pass", False), remedy, fault.stacks)
     return fault
 
 

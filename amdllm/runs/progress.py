@@ -22,7 +22,7 @@ def show_progress(console: Console) -> Iterator["Progress"]:
 
 class Progress:
     def __init__(self, bar: Bar) -> None:
-        self._console, self._bar = bar.console, bar
+        self.console, self._bar = bar.console, bar
         self._total_steps = 0
         self._step_ends_s: deque[float] = deque(maxlen=20)
 
@@ -32,11 +32,11 @@ class Progress:
         elif isinstance(event, Ready):
             self._ready(event)
         elif isinstance(event, Metrics):
-            self._metrics(event)
+            self.show_metrics(event)
         elif isinstance(event, Notice):
             self._bar.notice(event.text)
         elif isinstance(event, Proof):
-            self._console.print(f"tuned file {event}", style=None if event.loaded else "yellow")
+            self.console.print(f"tuned file {event}", style=None if event.loaded else "yellow")
 
     def _ready(self, ready: Ready) -> None:
         self._total_steps = ready.total_steps
@@ -46,26 +46,28 @@ class Progress:
         for notice in dict.fromkeys(notice for _, engine in engines for notice in engine["notices"]):
             self._bar.notice(notice)
         if path := dict(engines).get("policy", {}).get("path"):
-            self._console.print("; ".join(f"{part}: {choice}" for part, choice in path.items()))
+            self.console.print("; ".join(f"{part}: {choice}" for part, choice in path.items()))
         if ready.step:
-            self._console.print(f"resumed from step {ready.step}")
+            self.console.print(f"resumed from step {ready.step}")
 
-    def _metrics(self, metrics: Metrics) -> None:
+    def show_metrics(self, metrics: Metrics) -> None:
         values = metrics.values
         if REWARD in values:
-            self._step_ends_s.append(time.monotonic())
             tokens_per_s = values["perf/total_num_tokens"] / values["timing_s/step"]
-            left = timedelta(seconds=round(self._step_s(values) * (self._total_steps - metrics.step)))
-            figures = f"reward {values[REWARD]:.3f}  {tokens_per_s:,.0f} tokens/s  {left} left"
-            self._bar.move(metrics.step, self._total_steps)
-            self._bar.say(f"step {metrics.step}/{self._total_steps}", figures)
+            self.show_step(metrics, f"reward {values[REWARD]:.3f}  {tokens_per_s:,.0f} tokens/s")
         scores = [
             f"{name.removeprefix('val-core/')} {value:.3f}"
             for name, value in values.items()
             if name.startswith("val-core/") and "/mean@" in name
         ]
         if scores:
-            self._console.print(f"validation at step {metrics.step}: {', '.join(scores)}")
+            self.console.print(f"validation at step {metrics.step}: {', '.join(scores)}")
+
+    def show_step(self, metrics: Metrics, figures: str) -> None:
+        self._step_ends_s.append(time.monotonic())
+        left = timedelta(seconds=round(self._step_s(metrics.values) * (self._total_steps - metrics.step)))
+        self._bar.move(metrics.step, self._total_steps)
+        self._bar.say(f"step {metrics.step}/{self._total_steps}", f"{figures}  {left} left")
 
     def _step_s(self, values: dict[str, float]) -> float:
         """By the clock where it can, so that validation and saving count."""

@@ -1,5 +1,6 @@
 """Where a training run starts: from step 0, or from which checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,10 +23,12 @@ class Start:
         return self.checkpoint.step if self.checkpoint else 0
 
 
-def newest_whole(folder: Path, last_recorded: int | None) -> Start:
+def newest_whole(
+    folder: Path, last_recorded: int | None, find: Callable[[Path], list[Checkpoint]] = find_checkpoints
+) -> Start:
     """One after the run's last recorded step is left from before the run was set back to an earlier one."""
     skipped, has_lost_one = list[str](), False
-    for checkpoint in find_checkpoints(folder):
+    for checkpoint in find(folder):
         is_unrecorded = last_recorded is not None and checkpoint.step > last_recorded
         fault = CUT_SHORT if checkpoint.was_cut_short else checkpoint.fault()
         if not fault and not is_unrecorded:

@@ -65,10 +65,7 @@ def print_lines(console: Console, lines: Mapping[str, str], problems: Sequence[P
 
 def print_plan_details(console: Console, plan: Plan) -> None:
     document = plan.as_json()
-    console.print("Derived settings", style="bold")
-    for derived in document["derived"]:
-        value = derived["value"] if isinstance(derived["value"], str) else json.dumps(derived["value"])
-        console.print(f"  {derived['key']}={value}  # {derived['reason']}")
+    print_derived(console, document["derived"])
     console.print("\nThe workers' environment", style="bold")
     for name, value in document["env"].items():
         console.print(f"  {name}={value}  # {plan.env[name].owner}")
@@ -76,6 +73,13 @@ def print_plan_details(console: Console, plan: Plan) -> None:
         console.print("\nEstimated peak on each GPU, in GiB", style="bold")
         console.print(_memory_table(document["memory"]["phases_gib"]), soft_wrap=False)
     console.print()
+
+
+def print_derived(console: Console, settings: Sequence[Mapping[str, Any]]) -> None:
+    console.print("Derived settings", style="bold")
+    for derived in settings:
+        value = derived["value"] if isinstance(derived["value"], str) else json.dumps(derived["value"])
+        console.print(f"  {derived['key']}={value}  # {derived['reason']}")
 
 
 def _memory_table(phases: Mapping[str, Mapping[str, float]]) -> Table:

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from amdllm.problems import RunFailure
 from amdllm.runs.events import Event, Metrics, Notice, Ready
 from amdllm.runs.faults import Fault, explained, log_since
+from amdllm.runs.fitting import FittingRun
 from amdllm.runs.health import Health
 from amdllm.runs.training import TrainingRun
 
@@ -29,10 +30,11 @@ class Attempt(Protocol):
     def stacks(self) -> str: ...
 
 
-Begin = Callable[[TrainingRun, bool], AbstractContextManager[Attempt]]  # The second argument marks a restart.
+Run = TypeVar("Run", TrainingRun, FittingRun)
+Begin = Callable[[Run, bool], AbstractContextManager[Attempt]]  # The second argument marks a restart.
 
 
-def supervise(run: TrainingRun, begin: Begin) -> Generator[Event, None, None]:
+def supervise(run: Run, begin: Begin[Run]) -> Generator[Event, None, None]:
     """Yields each event once it is in the run folder. Closing the iterator ends every process of the run."""
     health, events = Health(), _with_restarts(run, begin)
     try:
@@ -43,12 +45,14 @@ def supervise(run: TrainingRun, begin: Begin) -> Generator[Event, None, None]:
                 run.record(notice)
                 yield notice
     except OSError as cause:
-        raise _failure(run, explained(Fault(f"The run folder cannot be written: {cause}.")), restarts=0) from None
+        raise _failure(
+            run, explained(Fault(f"The run folder cannot be written: {cause}."), kind=run.kind), restarts=0
+        ) from None
     finally:
         events.close()
 
 
-def _with_restarts(run: TrainingRun, begin: Begin) -> Generator[Event, None, None]:
+def _with_restarts(run: Run, begin: Begin[Run]) -> Generator[Event, None, None]:
     most = run.plan.config.recovery.restarts
     for restarts in count():
         yield from map(Notice, run.start.skipped)
@@ -58,7 +62,7 @@ def _with_restarts(run: TrainingRun, begin: Begin) -> Generator[Event, None, Non
                 yield from _watch(attempt, run)
             return
         except Fault as raised:
-            fault = explained(raised, log_since(run.log, log_offset))
+            fault = explained(raised, log_since(run.log, log_offset), run.kind)
         _keep_stacks(run, fault)
         if not fault.may_pass or restarts >= most:
             raise _failure(run, fault, restarts)
@@ -66,7 +70,7 @@ def _with_restarts(run: TrainingRun, begin: Begin) -> Generator[Event, None, Non
         yield Notice(f"{fault.cause.splitlines()[0]} Restart {restarts + 1} of {most}, from step {run.start.step}.")
 
 
-def _watch(attempt: Attempt, run: TrainingRun) -> Iterator[Event]:
+def _watch(attempt: Attempt, run: Run) -> Iterator[Event]:
     settings, heard_at, is_ready = run.plan.config.recovery, time.monotonic(), False
     with _termination() as terminated:
         while not attempt.is_over:
@@ -109,13 +113,13 @@ def _termination() -> Iterator[Callable[[], bool]]:
         signal.signal(signal.SIGTERM, usual)
 
 
-def _keep_stacks(run: TrainingRun, fault: Fault) -> None:
+def _keep_stacks(run: Run, fault: Fault) -> None:
     if fault.stacks:
         with suppress(OSError), run.log.with_name("stacks.txt").open("a", encoding="utf-8") as file:
             file.write(f"===== After step {run.state['step']}: {fault.cause.splitlines()[0]}\n{fault.stacks}\n")
 
 
-def _failure(run: TrainingRun, fault: Fault, restarts: int) -> RunFailure:
+def _failure(run: Run, fault: Fault, restarts: int) -> RunFailure:
     stacks = run.log.with_name("stacks.txt") if fault.stacks else None
-    details = {"restarts": restarts, "fix": fault.remedy, "stacks": stacks, "log": run.log}
+    details: dict[str, object] = {"restarts": restarts, "fix": fault.remedy, "stacks": stacks, "log": run.log}
     return RunFailure("\n".join([fault.cause, *(f"  {name}: {text}" for name, text in details.items() if text)]))

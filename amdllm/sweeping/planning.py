@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class Verb:
     compose: Callable[[Sequence[str]], Job]
     plan: Callable[[Job, Sequence[Node]], Any]  # It returns something with `problems` and `config`.
     metrics: tuple[str, ...]  # The first that a run has recorded ranks the runs.
+    survey: Callable[[DictConfig], AbstractContextManager[list[Node]]] = survey
 
     @property
     def name(self) -> str:
@@ -106,7 +108,7 @@ def _plan(planned: PlannedPoint, verb: Verb, nodes: dict[str | None, list[Node]]
     config = planned.job.config
     config.run.dir = str(planned.path)
     if (address := cluster_address(config)) not in nodes:
-        with survey(config) as found:
+        with verb.survey(config) as found:
             nodes[address] = found
     try:
         planned.plan = verb.plan(planned.job, nodes[address])

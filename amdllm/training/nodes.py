@@ -4,13 +4,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from amdllm.cluster.sharing import blind_nodes
+from amdllm.cluster.sharing import require_shared_folder
 from amdllm.cluster.survey import answering_nodes, distinct_names
 from amdllm.hardware.node import Node
 from amdllm.planning.layout import CPUS_PER_RANK
 from amdllm.planning.plan import Plan
 from amdllm.planning.site import Site
-from amdllm.problems import refusal
 from amdllm.runs.faults import Fault
 
 ASK_EVERY_S, ANSWER_S = 2, 30
@@ -57,6 +56,4 @@ def require_shared(plan: Plan) -> None:
         folders["trainer.default_local_dir"] = checkpoints
     for key, folder in folders.items():
         folder.mkdir(parents=True, exist_ok=True)
-        if blind := blind_nodes(folder, distinct_names(nodes)):
-            message = f"{', '.join(blind)} cannot read and write {folder}, which every node of a run must share."
-            raise refusal(message, key, fix=f"{key}=A_FOLDER_ON_SHARED_STORAGE")
+        require_shared_folder(folder, distinct_names(nodes), key)

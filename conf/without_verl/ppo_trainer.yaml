@@ -1,4 +1,4 @@
-# The keys of verl's that `tune` and `ab` read, for where verl is not installed. A test compares them with verl's own.
+# The keys of verl's that the other commands read, for where verl is not installed. A test compares them with verl's.
 actor_rollout_ref:
   model:
     path: ~/models/deepseek-llm-7b-chat
@@ -9,6 +9,10 @@ actor_rollout_ref:
     tensor_model_parallel_size: 2
     data_parallel_size: 1
     expert_parallel_size: 1
+data:
+  train_files: ~/data/rlhf/gsm8k/train.parquet
+  val_files: ~/data/rlhf/gsm8k/test.parquet
+  apply_chat_template_kwargs: {}
 trainer:
   nnodes: 1
   n_gpus_per_node: 8

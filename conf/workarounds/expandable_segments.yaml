@@ -1,3 +1,4 @@
+jobs: [train, fit]
 platforms: [rocm]
 env:
   PYTORCH_ALLOC_CONF: expandable_segments:True

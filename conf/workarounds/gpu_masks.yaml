@@ -1,4 +1,4 @@
-jobs: [train, tune, serve]
+jobs: [train, fit, tune, serve]
 platforms: [rocm]
 env:
   AMDLLM_SETTLE_MASKS: "1"

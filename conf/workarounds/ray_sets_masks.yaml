@@ -1,4 +1,4 @@
-jobs: [train, tune, serve]
+jobs: [train, fit, tune, serve]
 platforms: [rocm]
 force_env:
   RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES: ""

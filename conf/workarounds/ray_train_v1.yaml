@@ -1,3 +1,4 @@
+jobs: [train, fit]
 platforms: [rocm]
 env:
   RAY_TRAIN_V2_ENABLED: "0"

@@ -51,5 +51,4 @@ def train(folder, *words, **options):
 
 
 def log_tail(folder):
-    log = folder / "logs" / "train.log"
-    return log.read_text()[-6000:] if log.exists() else ""
+    return "".join(log.read_text()[-6000:] for log in folder.glob("logs/*.log"))

@@ -30,8 +30,12 @@ def cluster(count, gpus=8, **fields):
     return [node(name=f"node{index}", ray_id=f"id{index}", **fields) for index in range(count)]
 
 
-def composed(*words):
-    return compose.compose_job(words)
+def composed(*words, **options):
+    return compose.compose_job(words, **options)
+
+
+def is_for_fitting(recipe):
+    return recipe.stem.startswith(("sft_", "reward_model_"))
 
 
 def plan(*words, nodes=None, shell=None, dry=False):

@@ -1,0 +1,1 @@
+"""`sft` and `reward_model`: transformers' Trainer, on the workers of Ray Train."""

@@ -1,0 +1,58 @@
+"""Teach a model from demonstrations, on Ray Train.
+
+usage: python -m amdllm.sft [+recipe=NAME_OR_FILE] [key=value ...]
+
+  python -m amdllm.sft +recipe=sft_tiny run.dir=sft        a CPU, no download
+  python -m amdllm.sft model=Qwen/Qwen2.5-7B data.train_files=chats.jsonl fit.args.learning_rate=1e-5
+
+A row is chat messages, or a prompt and a response. The loss is on the assistant's tokens.
+
+  model=ID_DIR_OR_RUN        the model to start from
+  data.train_files=FILE      any source that `train` reads; without data.val_files, 5% are held out
+  fit.args.NAME=VALUE        any of transformers' TrainingArguments
+  fit.batch_size=N           the rows of a step, over all workers
+  fit.max_tokens=N           longer rows are counted and left out
+  fit.dry_run=true           show the plan, and start nothing
+  trainer.n_gpus_per_node=N  the workers of a node; every GPU by default
+  cluster.address=HOST:PORT  a running Ray cluster; without one, Ray starts here
+  run.dir=FOLDER             the run folder; the same folder again resumes
+  --multirun, -m             a run for each combination of values, ranked
+
+`reward_model`, `train` and `serve` take the run folder as model=. docs/sft.md has every key.
+"""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from amdllm.command import DONE, Output, run_command
+from amdllm.config.compose import compose_job
+from amdllm.config.sweeps import is_sweep
+from amdllm.fitting.session import fit, survey_workers
+from amdllm.planning.fitting.plan import plan_fitting
+from amdllm.runs.fitting import SftRun
+from amdllm.sweep import run_sweep
+from amdllm.sweeping.planning import Verb
+
+SWEPT = Verb(
+    "amdllm.sft",
+    partial(compose_job, needs_verl=False),
+    partial(plan_fitting, "sft"),
+    ("val/loss", "train/loss"),
+    survey_workers,
+)
+
+
+def run_sft(words: Sequence[str], output: Output) -> int:
+    if is_sweep(words):
+        return run_sweep(SWEPT, words, output)
+    output.document(fit(SftRun, words, output.console()))
+    return DONE
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    return run_command(run_sft, __doc__, words)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+# What is known of the keys of `sft` and `reward_model`.
+read:
+  both: [
+    model, platform, output, cluster, run.dir, recovery, memory, workarounds, sweep, ray_kwargs.ray_init,
+    actor_rollout_ref.model.path, data.train_files, data.val_files, trainer.nnodes, trainer.n_gpus_per_node,
+    prepare.prompt_column, prepare.encoding, fit.command, fit.batch_size, fit.max_tokens, fit.held_out,
+    fit.chat_template, fit.dry_run, fit.args, fit.model_args,
+  ]
+  sft: [prepare.answer_column, data.apply_chat_template_kwargs]
+  reward_model: [prepare.chosen_column, prepare.rejected_column, fit.centering]
+# verl's keys, and what does their job here.
+instead:
+  actor_rollout_ref.actor.optim.lr: fit.args.learning_rate
+  actor_rollout_ref.model.custom_chat_template: fit.chat_template
+  actor_rollout_ref.model.enable_gradient_checkpointing: fit.args.gradient_checkpointing
+  actor_rollout_ref.model.trust_remote_code: fit.model_args.trust_remote_code
+  data.max_prompt_length: fit.max_tokens
+  data.max_response_length: fit.max_tokens
+  data.seed: fit.args.data_seed
+  data.train_batch_size: fit.batch_size
+  trainer.max_actor_ckpt_to_keep: fit.args.save_total_limit
+  trainer.save_freq: fit.args.save_steps
+  trainer.test_freq: fit.args.eval_steps
+  trainer.total_epochs: fit.args.num_train_epochs
+  trainer.total_training_steps: fit.args.max_steps
+# Arguments of the trainer's that the run depends on, each with what to do instead.
+taken:
+  auto_find_batch_size: a run keeps one batch size, so that it can resume
+  deepspeed: fit.args.fsdp=true shards the model
+  enable_jit_checkpoint: SIGTERM always saves the step in hand
+  hub_token: a setting shows in files and process lists, so export HF_TOKEN
+  label_names: the rows are made for the trainer
+  logging_steps: every step is logged
+  logging_strategy: every step is logged
+  output_dir: checkpoints go into run.dir
+  push_to_hub: upload the run's model folder when it is done
+  remove_unused_columns: the rows are made for the trainer
+  resume_from_checkpoint: the same run.dir resumes
+  save_on_each_node: the nodes share the run folder
+  save_only_model: a checkpoint without the optimizer could not be resumed
+  use_cpu: platform=cpu trains on the CPU
+refused_values:
+  fit.args.save_strategy: [best, The last step is always saved. fit.args.load_best_model_at_end=true keeps the best too.]
+  fit.args.fsdp_config.state_dict_type: [SHARDED_STATE_DICT, The run's model is made from a checkpoint with whole weights.]
+  fit.args.max_steps: [0, A run needs at least one step.]
+ranges:
+  above 0: [
+    fit.batch_size, fit.max_tokens, fit.args.per_device_train_batch_size, fit.args.per_device_eval_batch_size,
+    fit.args.gradient_accumulation_steps, fit.args.num_train_epochs, fit.args.save_steps, fit.args.eval_steps,
+    fit.args.save_total_limit, recovery.start_s, recovery.stall_s, memory.gpu_gib,
+  ]
+  from 0 up: [
+    fit.centering, fit.args.learning_rate, fit.args.warmup_steps, fit.args.weight_decay, fit.args.seed,
+    fit.args.dataloader_num_workers, recovery.restarts, recovery.stop_s, recovery.nodes_s,
+  ]
+  from 0 to under 1: [fit.held_out, fit.args.adam_beta1, fit.args.adam_beta2]

@@ -1,0 +1,118 @@
+"""`sft` and `reward_model` without Ray: plans, and the real worker as the only rank, in this process."""
+
+import io
+import json
+import os
+import tempfile
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from rich.console import Console
+from threadpoolctl import threadpool_limits
+
+from amdllm.fitting import session
+from amdllm.fitting.orders import Orders
+from amdllm.planning.fitting.plan import plan_fitting
+from amdllm.problems import Refusal
+from amdllm.runs.events import Metrics
+from amdllm.runs.fitting import RewardModelRun, SftRun
+from tests.support.commands import Run
+from tests.support.plans import composed, node
+
+VERSIONS = {"transformers": "5.10.4", "accelerate": "1.16.0"}
+CHATML = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+KINDS = {"sft": SftRun, "reward_model": RewardModelRun}
+
+
+def planned(command, *words, nodes=None, shell=None):
+    job = composed(*map(str, words), needs_verl=False)
+    return plan_fitting(command, job, nodes or [node("cpu", versions=VERSIONS)], shell or {})
+
+
+def refused(command, *words, **options):
+    with pytest.raises(Refusal) as caught:
+        planned(command, *words, **options).refuse_if_broken()
+    return str(caught.value)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path
+
+
+def fit_here(command, folder, *words, stop_at=None):
+    """`stop_at` is the step that is in hand when the run is asked to stop."""
+
+    @contextmanager
+    def begin(run, is_restart):
+        yield _Replay(_work(Orders.of(run), stop_at))
+
+    words = [f"+recipe={command}_tiny", "trainer.n_gpus_per_node=1", *map(str, words), f"run.dir={folder}"]
+    with mock.patch.multiple(session, begin_attempt=begin, compose_job=lambda words, **_: composed(*words)):
+        console = Console(file=io.StringIO(), record=True, soft_wrap=True)
+        result = session.fit(KINDS[command], words, console)
+    return Run(folder, console.export_text()), result
+
+
+def _work(orders, stop_at):
+    import torch.distributed as dist
+    from accelerate.state import AcceleratorState
+
+    from amdllm.fitting.worker import work
+
+    posted = []
+
+    def is_stop_asked():
+        return stop_at is not None and any(isinstance(event, Metrics) and event.step == stop_at - 1 for event in posted)
+
+    mailbox = SimpleNamespace(
+        post=SimpleNamespace(remote=posted.append), is_stop_asked=SimpleNamespace(remote=is_stop_asked)
+    )
+    with tempfile.TemporaryDirectory() as folder, mock.patch("ray.get", lambda value: value), threadpool_limits(1):
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+            dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=0, world_size=1)
+        try:
+            work(orders, mailbox, ray_train="none")
+        except Exception:
+            assert isinstance(posted[-1], Exception)
+        finally:
+            dist.destroy_process_group()
+            AcceleratorState._reset_state(reset_partial_state=True)
+    return [*posted, KeyboardInterrupt()] if stop_at else posted
+
+
+class _Replay:
+    is_over = False
+
+    def __init__(self, events):
+        self._events = events
+
+    def next_event(self, timeout_s):
+        if isinstance(event := self._events.pop(0), BaseException):
+            raise event
+        self.is_over = not self._events
+        return event
+
+
+def write_chat_model(folder, template=CHATML):
+    """Like Qwen's base model, it ends documents with another token than turns. Like Llama's, it adds its own BOS."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    from tests.support.models import random_model
+
+    special, letters = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"], sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(special + letters)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    core.add_special_tokens(special)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    random_model("llama", max_position_embeddings=512, tie_word_embeddings=True).save_pretrained(folder)
+    return folder

@@ -1,0 +1,25 @@
+"""The first two commands of the tiny RLHF path, each run once in a session, on two workers of Ray Train."""
+
+from functools import cache
+
+from tests.support.commands import Run, log_tail, run
+from tests.support.inputs import scratch
+
+V1 = {"RAY_TRAIN_V2_ENABLED": "0"}  # As on ROCm.
+
+
+def fitted(verb, folder, *words, **options):
+    result = run(verb, f"+recipe={verb}_tiny", *words, f"run.dir={folder}", **options)
+    assert result.returncode == 0, result.stderr + log_tail(folder)
+    return Run(folder, result.stdout, result.stderr)
+
+
+@cache
+def sft_run():
+    return fitted("sft", scratch() / "sft")
+
+
+@cache
+def reward_model_run():
+    """From the SFT model, and on the other version of Ray Train."""
+    return fitted("reward_model", scratch() / "reward_model", f"model={sft_run().folder}", "output=json", env=V1)
