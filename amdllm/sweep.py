@@ -7,13 +7,15 @@ from amdllm.command import DONE, FAILED, REFUSED, Output
 from amdllm.problems import RunFailure, has_error
 from amdllm.runs.summary import print_report
 from amdllm.runs.sweep import SweepRun
-from amdllm.sweeping.planning import Verb, plan_sweep
+from amdllm.sweeping.planning import SweepPlan, Verb, plan_sweep
 from amdllm.sweeping.summary import plan_as_json, print_ranking, print_sweep_plan, result_of
 from amdllm.sweeping.turns import Turns
 
 
 def run_sweep(verb: Verb, words: Sequence[str], output: Output) -> int:
     plan, console = plan_sweep(words, verb), output.console()
+    if any(point.job.config.fit.dry_run for point in plan.points):
+        return _show(plan, output)
     plan.refuse_if_broken()
     with suppress(RunFailure), SweepRun.open(plan) as run:
         print_sweep_plan(console, plan)
@@ -30,7 +32,10 @@ def run_sweep(verb: Verb, words: Sequence[str], output: Output) -> int:
 
 
 def show_sweep_plan(verb: Verb, words: Sequence[str], output: Output) -> int:
-    plan = plan_sweep(words, verb)
+    return _show(plan_sweep(words, verb), output)
+
+
+def _show(plan: SweepPlan, output: Output) -> int:
     if not output.as_json:
         print_sweep_plan(output.console(), plan)
     output.document(plan_as_json(plan))

@@ -16,7 +16,7 @@ from amdllm.config.trees import is_under
 from amdllm.problems import first_line, refusal
 
 MOST_POINTS = 1000
-OF_THE_WHOLE_SWEEP = ("output", "cluster.address", "sweep")
+OF_THE_WHOLE_SWEEP = ("output", "cluster.address", "sweep", "fit.dry_run")
 _FUNCTION = re.compile(r"(range|sort|shuffle|tag|interval|glob|int|float|str|bool)\(.*\)", re.DOTALL)
 _CHOICE = re.compile(r"choice\((.*)\)", re.DOTALL)
 _QUOTED = re.compile(r"""\s*('(\\.|[^'\\])*'|"(\\.|[^"\\])*")\s*""", re.DOTALL)

@@ -20,7 +20,7 @@ from amdllm.planning.site import ASSUMED_GPUS
 from amdllm.problems import refusal
 
 KEY_VERBS = ("train", "plan", "sft", "reward_model", "tune", "ab", "serve")
-SWEEP_VERBS = ("train", "plan")
+SWEEP_VERBS = ("train", "plan", "sft", "reward_model")
 FLAG_VERBS = ("doctor",)
 # A verb that takes flags has no recipe, so launch keeps these to learn where its files go and what to ask for.
 _KEPT_FROM_FLAG_VERBS = ("run.dir", "platform")

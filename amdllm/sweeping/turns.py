@@ -16,12 +16,11 @@ from rich.console import Console
 from amdllm.cluster.connection import cluster_address
 from amdllm.cluster.lending import lending
 from amdllm.cluster.processes import end_with_parent
-from amdllm.cluster.survey import survey
 from amdllm.hardware.node import Node
 from amdllm.hardware.variables import redact
 from amdllm.problems import Refusal
 from amdllm.runs.sweep import Entry, Ranking, SweepRun, state_of
-from amdllm.sweeping.planning import PlannedPoint, SweepPlan
+from amdllm.sweeping.planning import PlannedPoint, SweepPlan, Verb
 from amdllm.sweeping.ranking import rank, unranked
 
 FREE_WITHIN_S, ASK_EVERY_S = 120, 2
@@ -40,7 +39,7 @@ class Turns:
             for number, point in enumerate(waiting, start=1):
                 self._console.print(f"\nrun {number} of {len(waiting)}: {describe(point.entry)}", style="bold")
                 if number > 1 and (address := cluster_address(point.job.config)):
-                    _wait_until_free(point, self._plan.nodes[address])
+                    _wait_until_free(self._plan.verb, point, self._plan.nodes[address])
                 self._take(point, env)
                 if number < len(waiting) and (why := unranked(self._run.path, self.ranking)):
                     self._console.print(f"notice: {why}", style="yellow")
@@ -112,7 +111,7 @@ def _cause(status: int, printed: bytes) -> str:
     return f"Its command ended with {f'signal {-status}' if status < 0 else f'status {status}'}."
 
 
-def _wait_until_free(point: PlannedPoint, before: Sequence[Node]) -> None:
+def _wait_until_free(verb: Verb, point: PlannedPoint, before: Sequence[Node]) -> None:
     """Ray takes a moment to free what the last run held, and the next would be refused for lack of room."""
 
     def busy(nodes: Sequence[Node]) -> float:
@@ -121,7 +120,7 @@ def _wait_until_free(point: PlannedPoint, before: Sequence[Node]) -> None:
     deadline = time.monotonic() + FREE_WITHIN_S
     with suppress(Refusal):  # The run itself will say what is wrong with the cluster.
         while time.monotonic() < deadline:
-            with survey(point.job.config) as nodes:
+            with verb.survey(point.job.config) as nodes:
                 if busy(nodes) <= busy(before):
                     return
             time.sleep(ASK_EVERY_S)

@@ -22,6 +22,9 @@ def test_a_sweep_is_passed_through_with_the_files_of_every_point(project):
 def test_the_largest_point_decides_the_nodes(project):
     request = request_of("launcher=slurm", *SWEEP, "trainer.nnodes=1,2", "trainer.n_gpus_per_node=4,2")
     assert (request.nodes, request.gpus_per_node) == (2, 4)
+    assert (
+        request_of("launcher=slurm", "launcher.command=sft", "+recipe=sft_tiny", "-m", "trainer.nnodes=3,1").nodes == 3
+    )
 
 
 def test_every_point_is_checked(project, tmp_path_factory):

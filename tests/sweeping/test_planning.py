@@ -2,8 +2,10 @@ import json
 
 import pytest
 
+from amdllm.command import Output
 from amdllm.problems import Refusal
 from amdllm.runs.sweep import Ranking, SweepRun
+from amdllm.sft import run_sft
 from amdllm.sweeping.planning import plan_sweep
 from amdllm.sweeping.summary import plan_as_json
 from amdllm.train import SWEPT
@@ -67,3 +69,10 @@ def test_a_table_that_cannot_be_read_is_refused(text, message, tmp_path):
     (tmp_path / "sweep.json").write_text(text)
     with pytest.raises(Refusal, match=message):
         planned("run.dir=.")
+
+
+def test_a_dry_sweep_of_sft_plans_each_point_and_writes_nothing(tmp_path, capfd):
+    words = ["+recipe=sft_tiny", "-m", "fit.args.learning_rate=1e-3,3e-3", "fit.dry_run=true"]
+    assert run_sft(words, Output(as_json=True)) == 0 and not list(tmp_path.iterdir())
+    points = json.loads(capfd.readouterr().out)["points"]
+    assert [point["config"]["fit"]["args"]["learning_rate"] for point in points] == [1e-3, 3e-3]
