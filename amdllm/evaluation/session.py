@@ -1,8 +1,8 @@
 """Each model in turn answers every question, and has its answers scored."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from multiprocessing.pool import ThreadPool
 
 from amdllm.evaluation.answers import Answer
 from amdllm.evaluation.engines import Ask, Progress, Reply, generate
@@ -40,14 +40,12 @@ def _scored(marking: Marking, drawn: list[tuple[Question, int, str, Reply]], pro
         is_correct = grade is not None and marking.is_correct(grade)
         return Answer(question, sample, text, len(reply.tokens), reply.is_cut_off, result, failure, grade, is_correct)
 
-    answers, threads = [], ThreadPoolExecutor(marking.processes)
-    with ScorerPool(marking.task, marking.processes, marking.env) as pool:
-        try:
-            for answer in threads.map(score, *zip(*drawn, strict=True)):
-                answers.append(answer)
-                progress(len(answers))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # The calls in hand end as their processes are killed.
+    answers = []
+    # Unlike an executor's, these threads are not waited for, so Ctrl-C need not sit out a scorer's deadline.
+    with ScorerPool(marking.task, marking.processes, marking.env) as pool, ThreadPool(marking.processes) as threads:
+        for answer in threads.imap(lambda one: score(*one), drawn):
+            answers.append(answer)
+            progress(len(answers))
     return answers
 
 

@@ -2,20 +2,30 @@
 
 import json
 import signal
+import subprocess
+import time
 from collections import Counter
 
+import psutil
 import pytest
 
 from amdllm.data.tiny import COLOUR_OF
 from amdllm.evaluate import main
 from amdllm.evaluation.statistics import pass_at_k
+from tests.support.commands import SHELL, command
 from tests.support.evaluating import demo_run, taught_model, write_rows
+from tests.support.isolation import Watch
 
 SCORER = """
 import time
 def graded(solution_str, ground_truth, **_):
     print("noise")
     return {"score": 0.5 + (solution_str == ground_truth), "acc": solution_str == ground_truth, "style": 0.25}
+def stuck_after_trials(ground_truth, **_):
+    if ground_truth != "yellow":
+        open("stuck", "w")
+        time.sleep(600)
+    return 1
 def stuck_on_blue(solution_str, ground_truth, **_):
     time.sleep(60 * (solution_str == ground_truth == "blue"))
     return float(solution_str == ground_truth)
@@ -81,3 +91,19 @@ def test_an_answer_that_hangs_the_scorer_is_wrong_and_too_many_fail_the_command(
     [model] = evaluate(demo_run(), *words, status=1)["models"]
     assert (model["failed"], model["accuracy"]["value"]) == (1, 0.75) and "1 x no result within 1 s" in evaluate.shown
     assert [answer["ground_truth"] for answer in lines(tmp_path / "out.jsonl") if answer["failure"]] == ["blue"]
+
+
+@pytest.mark.long
+def test_ctrl_c_waits_for_no_scorer_and_leaves_nothing(tmp_path):
+    (tmp_path / "mine.py").write_text(SCORER)
+    watch, words = Watch(), [demo_run(), "--cpu", "--scorer=mine.py:stuck_after_trials", "--timeout=500"]
+    env = SHELL | watch.env | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command("evaluate", *words), env=env, cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        try:
+            while not (tmp_path / "stuck").exists() and process.poll() is None:
+                time.sleep(0.1)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130 and b"Traceback" not in process.stderr.read()
+            assert psutil.wait_procs(watch.processes(), timeout=20)[1] == [] and not list(tmp_path.glob("amdllm-*"))
+        finally:
+            watch.kill()
