@@ -1,14 +1,11 @@
-import re
 import runpy
-import shlex
 
 from amdllm.config.schema import own_defaults
 from amdllm.config.shipped import RECIPES
-from amdllm.config.sweeps import is_sweep, points_of
 from amdllm.config.trees import flatten
 from amdllm.models.support import ARCHITECTURES
 from tests.support.commands import REPOSITORY
-from tests.support.plans import composed, is_for_fitting
+from tests.support.plans import is_for_fitting
 
 DOCS = REPOSITORY / "docs"
 
@@ -25,13 +22,3 @@ def test_every_key_recipe_and_architecture_is_documented():
     expected += [("sft" if is_for_fitting(path) else "recipes", path.stem) for path in RECIPES.glob("*.yaml")]
     expected += [("tuned-path", name) for name in ARCHITECTURES]
     assert [name for page, name in expected if f"`{name}`" not in (DOCS / f"{page}.md").read_text()] == []
-
-
-def test_every_command_shown_composes():
-    text = "\n".join(page.read_text() for page in [REPOSITORY / "README.md", *DOCS.glob("*.md")]).replace("\\\n", " ")
-    commands = re.findall(r"amdllm[. ](?:train|plan|sft|reward_model|tune|ab) ((?:\+recipe|model)=[^`#\n]*)", text)
-    assert len(commands) > 5
-    for words in commands:
-        split = shlex.split(words)
-        assert (job := composed(*points_of(split)[-1].words if is_sweep(split) else split)).config.model
-        assert not job.strays

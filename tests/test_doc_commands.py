@@ -1,0 +1,99 @@
+"""Every command that the docs show is composed, parsed or looked up, and every link leads somewhere."""
+
+import importlib
+import re
+import shlex
+import subprocess
+from importlib.util import find_spec
+from itertools import takewhile
+
+import pytest
+
+from amdllm.__main__ import VERBS
+from amdllm.command import FileArguments, Output
+from amdllm.config.sweeps import is_sweep, points_of
+from amdllm.launching.options import read_options
+from tests.support.commands import REPOSITORY
+from tests.support.plans import composed
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+OF_OTHERS = {"docker", "export", "pip"}  # They need a container engine or a registry.
+
+
+def shown():
+    for page in PAGES:
+        for block in re.findall(r"^```bash\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+            for line in block.replace("\\\n", " ").splitlines():
+                words = shlex.split(re.sub(r"\$\(.*?\)", "VALUE", line), comments=True)
+                words = list(takewhile(lambda word: word not in ("|", ">"), words))
+                while words and re.match(r"[A-Z_]+=", words[0]):
+                    del words[0]
+                if words:
+                    yield pytest.param(words, id=f"{page.stem}: {' '.join(words)[:60]}")
+
+
+def our_command(words):
+    """The verb and its words, wherever they stand in the line."""
+    for index, word in enumerate(words):
+        if word == "amdllm":
+            return words[index + 1], words[index + 2 :]
+        if word.startswith("amdllm.") and words[index - 1] == "-m":
+            return word.removeprefix("amdllm."), words[index + 1 :]
+    return None
+
+
+class Parsed(Exception):
+    pass
+
+
+def check_flags(module, words, monkeypatch):
+    def parse(parser, given):
+        assert parser.parse_known_intermixed_args(given)[1] == []
+        raise Parsed
+
+    monkeypatch.setattr(FileArguments, "parse_args", parse)
+    monkeypatch.setattr(FileArguments, "parse_intermixed_args", parse)
+    monkeypatch.setattr(module, "run_command", lambda command, _, given: command(given, Output(as_json=False)))
+    with pytest.raises(Parsed):
+        module.main(words)
+
+
+def check_verb(verb, words, monkeypatch):
+    assert verb in VERBS
+    module = importlib.import_module(f"amdllm.{verb}")
+    if hasattr(module, "FileArguments"):
+        check_flags(module, words, monkeypatch)
+    elif verb == "launch":
+        options, forwarded = read_options(words)
+        check_verb(options.command, forwarded, monkeypatch)
+    else:
+        assert composed(*points_of(words)[-1].words if is_sweep(words) else words).strays == []
+
+
+@pytest.mark.parametrize("words", list(shown()))
+def test_a_command_that_is_shown_is_accepted(words, monkeypatch):
+    if ours := our_command(words):
+        check_verb(*ours, monkeypatch)
+    elif words[0] == "make":
+        assert subprocess.run(["make", "--dry-run", *words[1:]], cwd=REPOSITORY, capture_output=True).returncode == 0
+    elif words[0] in ("python", "python3"):
+        assert find_spec(words[2]) if words[1] == "-m" else (REPOSITORY / words[1]).is_file()
+    elif words[0] == "sky":
+        assert (REPOSITORY / words[-1]).is_file()
+    else:
+        assert words[0] in OF_OTHERS
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_a_file_and_a_heading(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
