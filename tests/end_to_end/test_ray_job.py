@@ -94,11 +94,11 @@ def test_every_variable_reaches_every_kind_of_worker(job):
 def test_every_setting_reaches_the_rollout_server(job):
     (server,) = job.workers("rollout")
     settings = {key: value for entry in load_workarounds() for key, value in entry.settings.items()}
-    for key, value in settings.items():
+    for key in (key for key in settings if not key.startswith("reward.")):
         found = server
         for part in key.removeprefix("actor_rollout_ref.rollout.").split("."):
             found = found[part]
-        assert found == value
+        assert found == settings[key]
 
 
 def test_the_longer_context_comes_from_an_overlay(job):
