@@ -146,4 +146,4 @@ def _count(run: Record, trials: Sequence[Row]) -> str:
 
 
 def _tile(config: Row) -> str:
-    return " ".join(f"{name.removeprefix('BLOCK_SIZE_')}={value}" for name, value in config.items())
+    return " ".join(f"{name.replace('_SIZE', '')}={value}" for name, value in sorted(config.items()))

@@ -51,7 +51,7 @@ def _ending(run: Record) -> Iterator[Note]:
     if not run.step and run.kind in ("train", "sft", "reward_model", "tune", "ab"):
         yield Note(f"It has finished no {'trial' if run.kind == 'tune' else 'step'}.", "info", "No step")
     if run.is_replay:
-        text = "Every time of this run was looked up in a recording. No kernel was run or measured on this machine."
+        text = "All timings were looked up in a recording. No kernel was run or measured on this machine."
         yield Note(text, "info", "Replay")
 
 
@@ -63,8 +63,7 @@ def _warnings(run: Record) -> list[Note]:
 
     if gaps := {name: s.x[np.isnan(s.y)][0] for name, s in run.metrics.items() if np.isnan(s.y).any()}:
         names = sorted(gaps, key=gaps.__getitem__)
-        more = f" and {len(names) - MOST_NAMES:,} more" if len(names) > MOST_NAMES else ""
-        add("Not finite", f"{', '.join(names[:MOST_NAMES])}{more}, first at step {figure(gaps[names[0]])}.")
+        add("Not finite", f"{_listed(names)}, first at step {figure(gaps[names[0]])}.")
     with run.reading("plan.json"):
         for problem in run.plan.get("problems", []):
             add("Plan", f"{problem['message']}\nfix: {problem['fix']}")
@@ -76,6 +75,14 @@ def _warnings(run: Record) -> list[Note]:
         proof = run.state.get("tuned_files") or {}
         for text in (*(f"not loaded: {cause}" for cause in proof.get("causes", [])), *proof.get("warnings", [])):
             add("Tuned files", text)
+        steps_of = defaultdict(list)
         for notice in run.state.get("notices", []):
-            add(f"Step {figure(notice['step'])}", notice["text"])
+            steps_of[notice["text"]].append(figure(notice["step"]))
+        for text, steps in steps_of.items():
+            add(f"{'Steps' if steps[1:] else 'Step'} {_listed(steps)}", text)
     return found
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_NAMES:,} more" if len(names) > MOST_NAMES else ""
+    return ", ".join(names[:MOST_NAMES]) + more

@@ -14,14 +14,14 @@ from tests.support.run_folders import answer, page_of, state, training_run, writ
 
 
 def test_a_training_run_shows_its_curves_answers_and_setup(tmp_path):
-    page = page_of(training_run(tmp_path, notices=[{"step": 7, "text": "The reward has collapsed."}]))
+    page = page_of(training_run(tmp_path, notices=[{"step": n, "text": "The reward has collapsed."} for n in (7, 9)]))
     assert not page.lacks(
         "Reward 0.3 → 0.8", "Validation sums/acc/mean@1 0.25 → 0.5", "Reward part: format", "KL from the reference",
         "Entropy", "Answer length", "Tokens a second", "odd/one_out",
         "generation 6 policy update 3 validation 1 other 1",
         "1 of 2 validation prompts scored higher and 0 lower",
         "2 + 2? Expected 4 Step 0 · score 0 five Step 10 · score 1 It is four.",
-        "Step 7 The reward has collapsed.", "The batch is small. fix: data.train_batch_size=64",
+        "Steps 7, 9 The reward has collapsed.", "The batch is small. fix: data.train_batch_size=64",
         "small_graphs Large graphs crash.", "data.seed 42 verl leaves it unseeded.",
     )  # fmt: skip
     assert page.lines("mean")[:2] == [{step: step / 10 for step in range(1, 11)}, {5: 0.25, 10: 0.5}]

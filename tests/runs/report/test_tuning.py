@@ -6,7 +6,9 @@ from tests.support.run_folders import ab_run, expert_run, gemm_run, page_of, sta
 
 def test_experts_show_default_tuned_roofline_and_the_search(tmp_path):
     page = page_of(expert_run(tmp_path))
-    assert not page.lacks("measured on Made up", "6 trials, 1 hung.", "1 20.0 10.0 2.000x 0.5% 5.0 3 M=16", "1.581x")
+    assert not page.lacks(
+        "measured on Made up", "6 trials, 1 hung.", "1 20.0 10.0 2.000x 0.5% 5.0 3 BLOCK_M=16", "1.581x"
+    )
     assert [page.lines(name)[0] for name in ("default", "tuned", "roofline")] == [
         {1: 20, 64: 80}, {1: 10, 64: 64}, {1: 5, 64: 5},
     ]  # fmt: skip
