@@ -44,7 +44,7 @@ def _blocks(run: Record) -> list[Block]:
     for last, path in reversed([dump for dump in dumps if dump[0] > first]):  # A kill may have emptied the newest.
         after = _read(run, path)
         if changes := {prompt: after[prompt].score - before[prompt].score for prompt in before if prompt in after}:
-            ranked = sorted(changes, key=lambda prompt: -changes[prompt] if changes[prompt] == changes[prompt] else 0)
+            ranked = sorted(changes, key=lambda prompt: 0 if math.isnan(changes[prompt]) else -changes[prompt])
             better, worse = (sum(sign * change > 0 for change in changes.values()) for sign in (1, -1))
             summary = (
                 f"From step {first:,} to {last:,}, {better:,} of {len(changes):,} validation prompts scored higher and "
@@ -79,7 +79,7 @@ def _read(run: Record, dump: Path) -> dict[str, Asked]:
 
 def _spread(prompts: list[str]) -> list[str]:
     count = min(SHOWN, len(prompts))
-    return [prompts[math.floor(place * (len(prompts) - 1) / max(count - 1, 1))] for place in range(count)]
+    return [prompts[place * (len(prompts) - 1) // max(count - 1, 1)] for place in range(count)]
 
 
 def _sample(run: Record, by_step: dict[int, Asked]) -> Sample:

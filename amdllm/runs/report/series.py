@@ -15,7 +15,7 @@ TREND_FROM, TREND_POINTS, TREND_WINDOW = 100, 100, 5
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    x: np.ndarray  # Ascending.
+    x: np.ndarray  # Ascending. The page rounds it down.
     y: np.ndarray  # NaN where a value was recorded and is not finite.
     is_noisy: bool = False  # A long one is then drawn with its trend.
 
@@ -53,8 +53,8 @@ class Series:
         return Series(x, y)
 
     def as_json(self) -> dict[str, list[float | None]]:
-        x = [int(value) if value.is_integer() else round(value, 1) for value in self.x.tolist()]
-        return {"x": list(x), "y": [None if value != value else float(f"{value:.6g}") for value in self.y.tolist()]}
+        y = [None if math.isnan(value) else float(f"{value:.6g}") for value in self.y.tolist()]
+        return {"x": list(map(int, self.x.tolist())), "y": y}
 
 
 def number(value: Any) -> float:
