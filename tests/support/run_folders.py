@@ -46,6 +46,7 @@ def answer(prompt, text, score):
 def training_run(folder, lr=1e-6, gain=1.0, **more):
     config = {"run": {"dir": str(folder)}, "trainer": {"default_local_dir": f"{folder}/checkpoints"}, "lr": lr}
     config["trainer"]["experiment_name"] = folder.name
+    config["trace"] = {"experiment_name": folder.name}
     plan = {
         "problems": [{"message": "The batch is small.", "fix": "data.train_batch_size=64"}],
         "workarounds": [{"name": "small_graphs", "reason": "Large graphs crash.", "source": "a guide"}],

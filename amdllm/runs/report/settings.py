@@ -56,9 +56,9 @@ def hardware(run: Record) -> str:
 def _apart_from_its_folder(run: Record) -> dict[str, str]:
     folder = str(run.config.get("run.dir") or run.place)
     config = {key: written(value).replace(f"{folder}/", "RUN/") for key, value in run.config.items()}
-    if config.get("trainer.experiment_name") == folder.rpartition("/")[2]:
-        config["trainer.experiment_name"] = "RUN"
-    return config | {"run.dir": "RUN"}
+    name = folder.rpartition("/")[2]
+    named_after_it = [key for key, value in config.items() if key.endswith("experiment_name") and value == name]
+    return config | dict.fromkeys(["run.dir", *named_after_it], "RUN")
 
 
 def _setup(run: Record) -> list[Block]:

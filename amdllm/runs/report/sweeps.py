@@ -25,6 +25,6 @@ def _ranking(sweep: Record) -> list[Block]:
                 ]
                 for point in ranking["points"]
             ]
-            blocks.append(Note(f"The sweep {sweep.name} ({sweep.status}), by {ranking['metric']}, {order} first."))
+            blocks.append(Note(f"{sweep.name} ({sweep.status}), ranked by {ranking['metric']}, {order} first."))
             blocks.append(Table(["Rank", "Value", *keys, "Run", "Status", "Error"], rows, numeric=(0, 1)))
     return [*blocks, *(Note(text, "warning", "Damaged") for text in sweep.damage)]

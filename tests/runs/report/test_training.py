@@ -63,6 +63,7 @@ def test_a_sweep_stands_for_its_runs_and_brings_its_ranking(tmp_path):
     point = {"folder": "10", "values": {"lr": "10"}, "status": "finished", "error": None, "value": 0.8, "rank": 1}
     ranking = {"format": 1, "metric": REWARD, "direction": "max", "points": [point]}
     page = page_of(write(tmp_path, {"run.json": state("sweep"), "sweep.json": ranking}))
+    assert "experiment_name" not in page.text.partition("Learning Reward")[0]
     assert not page.lacks("2 runs", f"by {REWARD}, highest first", "1 0.8 10 10 finished")
 
 
