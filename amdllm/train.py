@@ -1,12 +1,13 @@
 """Train with PPO, GRPO or any other algorithm of verl's.
 
-usage: python -m amdllm.train [+recipe=NAME_OR_FILE] [key=value ...]
+usage: python -m amdllm.train [+recipe=NAME_OR_FILE] [+mode=NAME] [key=value ...]
 
   python -m amdllm.train +recipe=grpo_tiny        the demo: a CPU, no download
   python -m amdllm.train +recipe=grpo_qwen model=~/models/qwen run.dir=/shared/run1
   python -m amdllm.train +recipe=grpo_tiny --multirun actor_rollout_ref.actor.optim.lr=1e-3,3e-3
 
 Every key of verl's works as it does in verl. Beside them:
+  +mode=NAME                 lora, dapo, gspo, rloo, reinforce_pp, async, calculator, sglang
   model=ID_OR_DIR            the model of every role that names none of its own
   platform=auto              or cpu, cuda, mi300x, mi325x, mi350x, mi355x, rocm
   cluster.address=HOST:PORT  a running Ray cluster; without one, Ray starts here

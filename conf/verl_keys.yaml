@@ -47,7 +47,6 @@ idle:
   - actor_rollout_ref.nccl_timeout
   - actor_rollout_ref.rollout.multi_stage_wake_up
   - actor_rollout_ref.rollout.multi_turn.num_repeat_rollouts
-  - algorithm.filter_groups.max_num_gen_batches
   - critic.forward_max_token_len_per_gpu
   - critic.forward_micro_batch_size_per_gpu
   - data.return_raw_input_ids
@@ -71,6 +70,7 @@ switched:
   algorithm.kl_ctrl: algorithm.use_kl_in_reward
   algorithm.kl_penalty: algorithm.use_kl_in_reward
   algorithm.filter_groups.metric: algorithm.filter_groups.enable
+  algorithm.filter_groups.max_num_gen_batches: algorithm.filter_groups.enable
   reward.reward_model.model_path: reward.reward_model.enable
 
 # Keys that are read, though neither verl's YAML nor its dataclasses declare them.

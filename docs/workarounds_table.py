@@ -14,6 +14,7 @@ def conditions(entry: Workaround) -> list[str]:
         " or ".join(entry.platforms),
         f"{entry.rollout} rollout" if entry.rollout else "",
         f"{entry.min_nodes} or more nodes" if entry.min_nodes > 1 else "",
+        f"`{entry.if_set.removeprefix('actor_rollout_ref.')}` set" if entry.if_set else "",
         *(f"`{package}{wanted}`" for package, wanted in entry.versions.items()),
         *(f"model `{pattern}`" for pattern in entry.models),
         *(f"`{name}`" + (" set" if value == "?*" else f" is `{value}`") for name, value in entry.if_env.items()),

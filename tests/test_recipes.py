@@ -1,7 +1,9 @@
 """The shipped recipes, and AMD's published command line, against verl itself."""
 
 import json
+import sys
 from pathlib import Path
+from unittest import mock
 
 import hydra
 import pytest
@@ -21,6 +23,8 @@ from tests.support.published import AMD_GRPO
 from tests.support.verl_rules import broken_rules
 
 NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml") if not is_for_fitting(path))
+IN_A_MODE = [name for name in NAMES if "modes/" in (RECIPES / f"{name}.yaml").read_text()]
+MARKED_NAMES = [pytest.param(name, marks=[pytest.mark.modes] * (name in IN_A_MODE)) for name in NAMES]
 ON_CPU = ["grpo_smollm", "grpo_tiny", "ppo_tiny"]
 MACHINES = {"1": [node("mi355x", 1)], "3": [node("mi355x", 3)], "4x8": cluster(4)}
 
@@ -36,7 +40,9 @@ def assert_verl_would_run(planned):
     config = planned.config
     assert not planned.is_broken, planned.problems
     if not planned.models:  # verl opens the critic's folder, which a run would first have to make.
-        refuse_if_verl_objects(config)
+        with pytest.MonkeyPatch.context() as patch:  # With LoRA, verl would import vLLM for its largest rank.
+            patch.setitem(sys.modules, "verl.workers.rollout.vllm_rollout.utils", mock.Mock())
+            refuse_if_verl_objects(config)
     omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     model = CONFIG if planned.model == "builtin:tiny" else json.loads(Path(planned.model, "config.json").read_text())
     for staged in planned.models.values():
@@ -54,17 +60,33 @@ def test_the_promised_recipes_ship():
 @pytest.mark.parametrize("name", NAMES)
 def test_every_recipe_plans_cleanly_on_every_instinct_gpu(name, platform):
     planned = plan(*offline(name), f"platform={platform}", nodes=[node("cpu")], dry=True)
+    assert planned.problems == [] and ("megatron" in name or planned.memory.peak[0] < planned.memory.gpu_bytes)
+    assert_verl_would_run(planned)
+
+
+@pytest.mark.parametrize("platform", INSTINCT_GIB)
+@pytest.mark.parametrize("modes", ["[rloo,async]", "sglang"])
+def test_the_modes_without_a_recipe_of_their_own_plan_cleanly_too(modes, platform):
+    planned = qwen_plan(f"+mode={modes}", f"platform={platform}", nodes=[node("cpu")], dry=True)
     assert planned.problems == [] and planned.memory.peak[0] < planned.memory.gpu_bytes
+    assert ("sglang_attention" in [entry.name for entry in planned.workarounds]) == (modes == "sglang")
+    assert_verl_would_run(planned)
+
+
+@pytest.mark.parametrize("modes", ["[lora,dapo,async]", "gspo", "rloo", "reinforce_pp"])
+def test_the_modes_plan_cleanly_over_the_demo(modes):
+    planned = plan("+recipe=grpo_tiny", f"+mode={modes}", nodes=[node("cpu", cores=2)])
+    assert planned.problems == []
     assert_verl_would_run(planned)
 
 
 @pytest.mark.parametrize("machine", MACHINES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MARKED_NAMES)
 def test_every_recipe_adapts_its_sizes_to_the_gpus(name, machine):
     assert_verl_would_run(plan(*offline(name), "platform=auto", "memory.check=false", nodes=MACHINES[machine]))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MARKED_NAMES)
 def test_on_a_cpu_a_recipe_runs_or_names_one_that_does(name):
     words, here = offline(name), [node("cpu", cores=2)]
     if name in ON_CPU:

@@ -20,6 +20,7 @@ PATTERN_KEYS = ("scoring.pattern", "scoring.format")
 class Arguments:
     overrides: list[Override] = field(default_factory=list)
     recipe: str | None = None
+    modes: list[str] = field(default_factory=list)
     model: str | None = None  # verl has a config group of this name, so Hydra would look for a file.
     config_name: str = "ppo_trainer"
     config_path: str | None = None
@@ -35,6 +36,8 @@ def read_arguments(words: Sequence[str]) -> Arguments:
             raise refusal("This command runs no sweeps.", fix=f"leave out {word}, and give each key one value")
         elif key.startswith("-"):
             raise refusal(f"{key} is not an option.", fix="give settings as key=value; --help has examples")
+        elif equals and key.lstrip("+") == "mode":
+            arguments.modes += _names(unquote(value))
         elif equals and key.lstrip("+") in ("recipe", "model"):
             setattr(arguments, key.lstrip("+"), unquote(value))
         else:
@@ -68,6 +71,15 @@ def _parse(key: str, value: str) -> Override:
         return parser.parse_override(literal)
     except HydraException:
         raise refusal(f"'{key}' is not a key.", fix="write section.key=value") from None
+
+
+def _names(value: str) -> list[str]:
+    """One, or Hydra's list of them."""
+    if value.startswith("[") and value.endswith("]"):
+        return [unquote(name.strip()) for name in value[1:-1].split(",") if name.strip()]
+    if "," in value:
+        raise refusal(f"{value} is several values.", "mode", fix=f"'+mode=[{value}]' for all of them in one run")
+    return [value]
 
 
 def _refuse_bare(word: str) -> Override:

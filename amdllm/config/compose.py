@@ -1,4 +1,4 @@
-"""verl's config, then our keys, the recipe and the command line, composed without importing verl."""
+"""verl's config, then our keys, the recipe, its modes and the command line, composed without importing verl."""
 
 import pickle
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from amdllm.config.arguments import Arguments, read_arguments
-from amdllm.config.recipes import read_yaml, recipe_chain
+from amdllm.config.recipes import mode_chain, read_yaml, recipe_chain
 from amdllm.config.schema import check_own_keys, own_defaults
 from amdllm.config.shipped import CONF
 from amdllm.config.strays import Stray, find_strays
@@ -44,6 +44,7 @@ def compose_job(words: Sequence[str], needs_verl: bool = True) -> Job:
     """Hydra makes the choices among config groups. Values are set here, so that one bad key does not hide the next."""
     arguments = read_arguments(words)
     recipes = recipe_chain(arguments.recipe) if arguments.recipe is not None else []
+    recipes += [layer for mode in arguments.modes for layer in mode_chain(mode)]
     folder = _primary_folder(arguments) if needs_verl or find_spec("verl") else WITHOUT_VERL
     choices = [layer for layer in recipes if "defaults" in layer and folder != WITHOUT_VERL]
     groups = [str(override.input_line) for override in arguments.overrides if _is_hydras(override, folder)]
@@ -70,8 +71,8 @@ def compose_job(words: Sequence[str], needs_verl: bool = True) -> Job:
         if stray.is_mistake:
             remove_added(config, stray.key, stock)
     check_own_keys(config)
-    name = Path(arguments.recipe or "run").stem
-    return Job(name, config, frozenset(given | typed), frozenset(typed), stock, bool(recipes), strays)
+    name = "-".join(Path(part).stem for part in [arguments.recipe or "run", *arguments.modes])
+    return Job(name, config, frozenset(given | typed), frozenset(typed), stock, bool(arguments.recipe), strays)
 
 
 def verl_config_folder() -> Path:

@@ -1,4 +1,4 @@
-"""Recipes: found by name or path, and adapted to the hardware by three interpolations."""
+"""Recipes and the modes that are laid over them: found by name or path, and adapted by a few interpolations."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,18 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from amdllm.config.shipped import RECIPES
+from amdllm.config.shipped import MODES, RECIPES
 from amdllm.problems import first_line, nearest, refusal
 
 
 def recipe_chain(name: str, folders: Sequence[Path] = (Path("recipes"), RECIPES)) -> list[dict[str, Any]]:
     """The recipe, after those that its `defaults` list names. Later entries win."""
     return _chain(_find(name, folders, seen=()), folders, seen=())
+
+
+def mode_chain(name: str, folders: Sequence[Path] = (Path("recipes/modes"), MODES)) -> list[dict[str, Any]]:
+    """A mode is written like a recipe, but leaves the model, the data and the sizes to one."""
+    return _chain(_find(name, folders, seen=(), kind="mode"), folders, seen=())
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -50,7 +55,7 @@ def _chain(path: Path, folders: Sequence[Path], seen: tuple[Path, ...]) -> list[
     return [*chain, recipe]
 
 
-def _find(name: str, folders: Sequence[Path], seen: tuple[Path, ...]) -> Path:
+def _find(name: str, folders: Sequence[Path], seen: tuple[Path, ...], kind: str = "recipe") -> Path:
     if name.lower().endswith((".yaml", ".yml")):
         candidates = [Path(name).expanduser(), *(folder / name for folder in folders)]
     else:
@@ -60,8 +65,10 @@ def _find(name: str, folders: Sequence[Path], seen: tuple[Path, ...]) -> Path:
             return path
     names = sorted({path.stem for folder in folders for path in folder.glob("*.yaml")})
     guess = nearest(name, set(names) - {name})
-    fix = f"+recipe={guess}" if guess else f"give the path of a YAML file, or one of {', '.join(names)}"
-    raise refusal(f"There is no recipe '{name}'.", "recipe", fix=fix)
+    fix = f"+{kind}={guess}" if guess else f"give the path of a YAML file, or one of {', '.join(names)}"
+    if name in (path.stem for path in MODES.glob("*.yaml")):
+        fix = f"modes/{name} in `defaults`" if seen else f"it is a mode, for any recipe: +recipe=grpo_tiny +mode={name}"
+    raise refusal(f"There is no {kind} '{name}'.", kind, fix=fix)
 
 
 def _cpu_or_gpu(on_cpu: Any, on_gpu: Any, *, _root_: DictConfig) -> Any:
@@ -81,6 +88,11 @@ def _micro_batch_up_to(most: int, *, _root_: DictConfig) -> int:
     return max(size for size in range(1, most + 1) if share % size == 0)
 
 
+def _share_of(share: float, whole: int) -> int:
+    return max(round(share * whole), 1)
+
+
 OmegaConf.register_new_resolver("cpu_or_gpu", _cpu_or_gpu, replace=True)
 OmegaConf.register_new_resolver("gpus_up_to", _gpus_up_to, replace=True)
 OmegaConf.register_new_resolver("micro_batch_up_to", _micro_batch_up_to, replace=True)
+OmegaConf.register_new_resolver("share_of", _share_of, replace=True)

@@ -9,6 +9,7 @@ import yaml
 _PACKAGE = Path(__file__).resolve().parent.parent
 _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 CONF, RECIPES = _ROOT / "conf", _ROOT / "recipes"
+MODES = RECIPES / "modes"
 
 
 @cache

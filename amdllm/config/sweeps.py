@@ -44,7 +44,11 @@ def points_of(words: Sequence[str]) -> list[Point]:
         key, equals, value = word.partition("=")
         if not equals or key.startswith(("-", "~")) or before in FLAGS:
             axes.append([word])
-        elif len(values := _values(key_of(word), value)) == 1 or last_places[key_of(word)] == place:
+        elif (
+            len(values := _values(key_of(word), value)) == 1
+            or last_places[key_of(word)] == place
+            or key_of(word) == "mode"
+        ):
             axes.append([f"{key}={value}" for value in values])
     swept = {place: key_of(axis[0]) for place, axis in enumerate(axes) if len(axis) > 1}
     if math.prod(map(len, axes)) > MOST_POINTS:

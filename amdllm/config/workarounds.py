@@ -26,6 +26,7 @@ class Workaround:
     models: list[str] = field(default_factory=list)
     rollout: str | None = None
     min_nodes: int = 1
+    if_set: str | None = None  # A key that must be neither 0, false nor null.
     if_env: dict[str, str] = field(default_factory=dict)  # Patterns of a name and of its value.
     # What it does.
     env: dict[str, str] = field(default_factory=dict)  # Unless the variable already has an owner.
@@ -45,6 +46,7 @@ class Workaround:
             and (not self.models or any(fnmatchcase(model, pattern.lower()) for pattern in self.models))
             and self.rollout in (None, OmegaConf.select(config, "actor_rollout_ref.rollout.name"))
             and config.trainer.nnodes >= self.min_nodes
+            and (not self.if_set or bool(OmegaConf.select(config, self.if_set)))
             and all(
                 any(fnmatchcase(name, names) and fnmatchcase(value, values) for name, value in env.items())
                 for names, values in self.if_env.items()

@@ -1,5 +1,6 @@
 """LoRA, which each of verl's engines reads from keys of its own."""
 
+from amdllm.config.workarounds import load_workarounds
 from amdllm.planning.draft import ACTOR, MODEL, ROLLOUT, Draft
 from amdllm.planning.site import Site
 from amdllm.problems import error
@@ -15,14 +16,27 @@ def check_adapter(draft: Draft, site: Site) -> None:
     _check_keys(draft)
     if not draft.lora_rank or draft[MERGE]:
         return
-    if site.platform == "cpu":
-        draft.reject("On a CPU the rollout takes only an adapter that is merged.", MERGE, mend={MERGE: True})
+    if (reason := _why_only_merged(draft, site)) and draft.is_given(MERGE):
+        draft.reject(reason, MERGE, mend={MERGE: True})
+    elif reason:
+        draft.derive(MERGE, True, reason)
     elif draft.lora_rank > MOST_RANK and draft[f"{ROLLOUT}.name"] == "vllm":
         message = f"vLLM takes adapters up to rank {MOST_RANK}, so one of {draft.lora_rank} must be merged."
         draft.reject(message, FSDP_KEYS["rank"], mend={MERGE: True})
     elif draft[LAYERED] and draft[FSDP_KEYS["rank"]] and "dummy" in draft[LOAD_FORMAT]:
         message = "Gathering by layers sends only the adapter, so the rollout must load the model by itself."
         draft.reject(message, LAYERED, LOAD_FORMAT, mend={LOAD_FORMAT: "safetensors"})
+
+
+def _why_only_merged(draft: Draft, site: Site) -> str | None:
+    if site.platform == "cpu":
+        return "On a CPU the rollout takes only an adapter that is merged."
+    if draft[f"{ROLLOUT}.name"] == "sglang" and not draft.is_given(MERGE):
+        return "verl's manual asks for a merged adapter with SGLang."
+    for entry in load_workarounds():
+        if entry.settings.get(MERGE) and entry.applies(draft.config, site.nodes[0].versions, {}):
+            return f"{entry.reason} (workarounds.{entry.name})"
+    return None
 
 
 def _check_keys(draft: Draft) -> None:

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from amdllm.planning.draft import CRITIC_PATH, POLICY_PATH, Draft
+from amdllm.planning.draft import CRITIC_PATH, POLICY_PATH, ROLLOUT, Draft
 from amdllm.planning.environment import job_runtime_env
 from amdllm.planning.site import Site
 from amdllm.problems import refusal
 
+FUNCTION_TOOLS, TOOL_CLASSES = f"{ROLLOUT}.multi_turn.function_tool_path", f"{ROLLOUT}.multi_turn.tool_config_path"
 INPUTS = (
     POLICY_PATH, CRITIC_PATH, "data.train_files", "data.val_files", "reward.custom_reward_function.path",
-    "trainer.resume_from_path",
+    "trainer.resume_from_path", FUNCTION_TOOLS, TOOL_CLASSES,
 )  # fmt: skip
 OUTPUTS = ("trainer.default_local_dir", "trainer.validation_data_dir", "trainer.rollout_data_dir")
 

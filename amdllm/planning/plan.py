@@ -29,6 +29,7 @@ from amdllm.planning.ray_start import ray_start_env
 from amdllm.planning.site import Reach, Site, find_site
 from amdllm.planning.software import disagreements, software_problems
 from amdllm.planning.speed import plan_decoding, plan_quick_start
+from amdllm.planning.tools import plan_tools
 from amdllm.planning.values import check_interpolations, check_values
 from amdllm.problems import Problem, Refusal, has_error
 
@@ -49,6 +50,7 @@ class Plan:
     memory: Memory | None
     delivery: Delivery | None
     problems: list[Problem]
+    tools: dict[Path, Path]  # The source of each file that the run folder gets.
 
     @property
     def is_broken(self) -> bool:
@@ -113,6 +115,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     sizes |= {JUDGE: size} if (size := judge.read_judge(draft, scorer, reach)) else {}
     chat = models.read_chat(draft) if ACTOR in sizes else None
     datasets = plan_datasets(draft, chat, positions, scorers.needs_answers(scorer), run_dir / "inputs", reach)
+    tools = plan_tools(draft, chat, datasets, run_dir / "inputs", reach)
     _divide_work(draft, site, sizes, training_rows(draft, datasets), shell)
 
     env, delivery, workarounds = _plan_environment(draft, site, run_dir, shell)
@@ -127,7 +130,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     variables, problems = dict(sorted(env.variables.items())), list(dict.fromkeys(draft.problems))
     return Plan(
         draft.job.name, model, site, config, draft.derived(), workarounds, variables, start_env, datasets, staged,
-        reward, memory, delivery, problems,
+        reward, memory, delivery, problems, tools,
     )  # fmt: skip
 
 

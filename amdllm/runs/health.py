@@ -74,7 +74,9 @@ def _clipped(rows: Rows) -> str | None:
 
 
 def _drift(rows: Rows) -> str | None:
-    if (gap := max(_series(rows[-WINDOW:], "training/rollout_probs_diff_mean"), default=0)) > MOST_DRIFT:
+    """Answers that older weights wrote, as in asynchronous training, are meant to differ."""
+    fresh = [row for row in rows[-WINDOW:] if not row.get("training/off_policy/trajectory_staleness_worst/max")]
+    if (gap := max(_series(fresh, "training/rollout_probs_diff_mean"), default=0)) > MOST_DRIFT:
         return (
             f"The rollout's probabilities differ from the trainer's by {gap:.2f}, so it may have other weights. "
             "Try actor_rollout_ref.rollout.enforce_eager=true, and VLLM_ROCM_USE_AITER=0."

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.data.records import DataError
+from amdllm.files import replacing
 from amdllm.hardware.variables import redact
 from amdllm.planning.plan import Plan
 from amdllm.problems import Refusal, RunFailure, refusal
@@ -39,6 +40,9 @@ class TrainingRun(RunFolder):
         if not self.state["step"]:  # A run with results keeps its description until verl has accepted the new one.
             self._describe(workers=[])
             self.update(step=self.start.step)
+        for target, source in self.plan.tools.items():
+            with replacing(target) as copy:
+                copy.write_bytes(source.read_bytes())
         for dataset in self.plan.datasets:
             try:
                 if dataset.target:

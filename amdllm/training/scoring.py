@@ -9,6 +9,7 @@ from typing import Any
 
 import transfer_queue as tq
 from omegaconf import DictConfig
+from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
 from amdllm.problems import RunFailure
@@ -52,6 +53,7 @@ class CountingSampler:
     """In place of the replay buffer's `sample`, so that a bad batch stops the run before any update."""
 
     _tally: Tally
+    _discarded: int  # Groups, in this step.
 
     def __init__(self, buffer: Any, config: DictConfig) -> None:
         self._sample, self._config = buffer.sample, config
@@ -59,6 +61,7 @@ class CountingSampler:
 
     def __call__(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, float]]:
         answers, share = batch_size * self._group_size(partition_id), self._config.scoring.max_failed_share
+        self._discarded = 0
         if partition_id == "val":
             self._tally = Tally(answers, max(share, VALIDATION_SHARE), "validation")
         else:
@@ -79,6 +82,18 @@ class CountingSampler:
         answers = groups * self._group_size(partition_id)
         self._tally.expected += answers
         self._tally.add(_results(partition_id, keys), answers)
+        self._discarded += groups
+        self._require_within_limit()
+
+    def _require_within_limit(self) -> None:
+        """verl's V1 trainer ignores this limit, and would generate for ever once every prompt is always solved."""
+        rule = self._config.algorithm.filter_groups
+        if rule.enable and 0 < rule.max_num_gen_batches * self._config.data.train_batch_size < self._discarded:
+            raise RunFailure(
+                f"In {self._tally.where}, {self._discarded} groups were dropped and no batch was filled: the answers "
+                f"to nearly every prompt have the same {rule.metric}, so the prompts are too easy or too hard.\n"
+                "  fix: use other prompts, or raise algorithm.filter_groups.max_num_gen_batches (0 is no limit)"
+            )
 
     def _group_size(self, partition_id: str) -> int:
         rollout = self._config.actor_rollout_ref.rollout
@@ -90,7 +105,8 @@ def mean_parts(results: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     parts = defaultdict(list)
     for result in results:
         for name, value in result.items():
-            if isinstance(value, Real) and name != "score" and not result.get(FAILURE):
+            is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.ndim == 0)  # DAPO's penalty.
+            if is_number and name != "score" and not result.get(FAILURE):
                 parts[name].append(float(value))
     return {f"reward/{name}/mean": fmean(values) for name, values in parts.items()}
 

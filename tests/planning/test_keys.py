@@ -28,7 +28,11 @@ MISTAKES = [
     ("algorithm.adv_estimator=gdpo", "no parts of the reward", "algorithm.adv_estimator=grpo"),
     ("trainer.critic_warmup=10", "first 9 steps would train nothing", "trainer.critic_warmup=0"),
     ("model.lora.rank=8", "train every weight", "model.lora.rank=0 model.lora_rank=8"),
-    ("model.lora_rank=8 rollout.layered_summon=true", "by itself", "rollout.load_format=safetensors"),
+    (
+        "model.lora_rank=8 rollout.layered_summon=true workarounds.merged_lora=false",
+        "by itself",
+        "rollout.load_format=safetensors",
+    ),
     (
         f"{CORRECTION}.rollout_is=token rollout.calculate_log_probs=false",
         "own log-probabilities",
@@ -45,7 +49,11 @@ MISTAKES = [
         "actor.checkpoint.save_contents=[model,optimizer]",
     ),
     ("algorithm.adv_estimator=gae critic.enable=false", "needs a critic", "critic.enable=true"),
-    ("algorithm.filter_groups.enable=true", "needs a metric", "algorithm.filter_groups.metric=acc"),
+    (
+        "algorithm.filter_groups.enable=true algorithm.filter_groups.metric=null",
+        "needs a metric",
+        "algorithm.filter_groups.metric=acc",
+    ),
     ("actor.loss_agg_mode=token_mean", "token-mean|", "actor.loss_agg_mode=token-mean"),
     ("actor.strategy=megatron", "model_engine=", "actor.strategy=fsdp2"),
     ("trainer.logger=[console,wanb]", "'wanb' is not a value", "trainer.logger=[console,wandb]"),

@@ -114,7 +114,7 @@ RULES = {
     "L4, model": (f"{DYNAMIC} data.max_response_length=40000", "holds 32,768", "data.max_response_length=32256"),
     "L5": ("data.max_prompt_length=8", "prompts of data.train_files have more than 8", "data.max_prompt_length=20"),
     "O1": ("rollout.temperature=0 rollout.val_kwargs.do_sample=true", "temperature 0", "rollout.temperature=1.0"),
-    "O1, LoRA": ("model.lora_rank=1024", "up to rank 512", "model.lora.merge=true"),
+    "O1, LoRA": ("model.lora_rank=1024 workarounds.merged_lora=false", "up to rank 512", "model.lora.merge=true"),
     "vLLM's step": ("rollout.max_num_batched_tokens=128", "256 sequences", "rollout.max_num_batched_tokens=256"),
     "reward model": (
         f"{JUDGE}.enable=true {JUDGE}.model_path={described_judge()} {JUDGE}.{TP}=16",

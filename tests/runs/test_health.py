@@ -27,6 +27,8 @@ def learning(steps, seed=0):
 def test_sound_runs_get_no_warning():
     assert [signs(learning(150, seed)) for seed in range(10)] == [[]] * 10
     assert signs([row | {"response_length/clip_ratio": 1, "response_length/max": 3} for row in learning(9)]) == []
+    stale = {"training/rollout_probs_diff_mean": 0.3, "training/off_policy/trajectory_staleness_worst/max": 1}
+    assert signs([row | stale for row in learning(9)]) == []
 
 
 @pytest.mark.parametrize(

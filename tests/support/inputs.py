@@ -15,6 +15,7 @@ SIZES += ("vocab_size", "max_position_embeddings")
 # The sizes in the config.json of each model that a recipe names.
 MODELS = {
     "Qwen2-7B-Instruct": QWEN2 | dict(zip(SIZES, (3584, 18944, 28, 28, 4, 152064, 32768), strict=True)),
+    "Qwen2.5-7B-Instruct": QWEN2 | dict(zip(SIZES, (3584, 18944, 28, 28, 4, 152064, 32768), strict=True)),
     "Qwen2.5-Math-7B": QWEN2 | dict(zip(SIZES, (3584, 18944, 28, 28, 4, 152064, 4096), strict=True)),
     "deepseek-llm-7b-chat": {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     | dict(zip(SIZES, (4096, 11008, 30, 32, 32, 102400, 4096), strict=True)),
@@ -39,7 +40,8 @@ def described_model(name="Qwen2-7B-Instruct", **changes):
     folder = Path(tempfile.mkdtemp(dir=scratch()), name)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(MODELS[name] | changes))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    template = "{{ tools or '' }}" * name.startswith("Qwen2.5") + CHAT_TEMPLATE
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     word_tokenizer([]).save(str(folder / "tokenizer.json"))
     return folder
 

@@ -5,6 +5,7 @@ Every rank runs the trainer's side as well, and they agree on it. As a script, i
     python -m tests.support.steps FOLDER RANK RANKS CASE...
 """
 
+import math
 import os
 import sys
 from functools import partial
@@ -12,9 +13,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.core_algos import get_kl_controller
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
@@ -27,6 +30,7 @@ from tests.support.models import VOCABULARY
 from tests.support.plans import composed, spelt_out
 
 GROUPS, ANSWERS = 8, 3
+LOSSES = ("actor/pg_loss", "actor/loss", "actor/grad_norm", "actor/kl_loss", "actor/entropy_loss")
 JOB = f"""
     algorithm.adv_estimator=grpo rollout.n={ANSWERS} rollout.temperature=0.8 rollout.calculate_log_probs=true
     actor.ppo_mini_batch_size=4 actor.use_dynamic_bsz=true actor.ppo_max_token_len_per_gpu=90
@@ -70,7 +74,8 @@ class Ranks:
         engine.max_token_len_per_gpu = engine.infer_max_token_len_per_gpu = actor.ppo_max_token_len_per_gpu
         engine.micro_batch_size_per_gpu = engine.infer_micro_batch_size_per_gpu = actor.ppo_micro_batch_size_per_gpu
         parts = {"engine_config": engine, "optimizer_config": actor.optim, "checkpoint_config": actor.checkpoint}
-        parts |= {"model_type": "language_model", "model_config": HFModelConfig(path=str(folder))}
+        adapter = {name: config.actor_rollout_ref.model[name] for name in ("lora_rank", "lora_alpha")}
+        parts |= {"model_type": "language_model", "model_config": HFModelConfig(path=str(folder), **adapter)}
         place = {"RANK": str(dist.get_rank()), "WORLD_SIZE": str(self.world_size), "MASTER_ADDR": "", "MASTER_PORT": ""}
         with mock.patch.dict(os.environ, place), mock.patch("verl.workers.engine_workers.set_numa_affinity"):
             self.worker = TrainingWorker(TrainingWorkerConfig(**parts))
@@ -101,7 +106,7 @@ class Ranks:
         return keys, data
 
     def _note_gradients(self, optimizer, *_):
-        gradients = [parameter.grad for parameter in optimizer.param_groups[0]["params"]]
+        gradients = [parameter.grad for parameter in optimizer.param_groups[0]["params"] if parameter.requires_grad]
         self.gradients.append([getattr(each, "full_tensor", each.clone)().cpu() for each in gradients])
 
     def _count_tokens(self, _, args, inputs):
@@ -133,6 +138,7 @@ def run_step(folder, words, idle_groups, order=None):
     config, queue, metrics = composed(*spelt_out(f"{JOB} {words}")).config, Queue(samples(idle_groups)), {}
     trainer = object.__new__(PPOTrainerSync if order else with_shortcuts(PPOTrainerSync))
     vars(trainer).update(config=config, global_steps=1, use_critic=False, tokenizer=SimpleNamespace(eos_token_id=1))
+    trainer.kl_ctrl_in_reward = get_kl_controller(config.algorithm.kl_ctrl)
     with (
         mock.patch.dict(os.environ, {"AMDLLM_TUNED_PATH": ""} if order else {}),
         mock.patch.multiple("transfer_queue", kv_batch_get=queue.kv_batch_get, kv_batch_put=queue.kv_batch_put),
@@ -150,6 +156,18 @@ def both_ways(folder, words="", idle_groups=(1, 2, 4, 7), strategy="fsdp2", dtyp
     words += f" +actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype={dtype}"
     tuned = run_step(folder, words, idle_groups)
     return tuned, run_step(folder, words, idle_groups, tuned.order)
+
+
+def assert_same_training(tuned, stock, tolerance=1e-4):
+    assert len(tuned.gradients) == len(stock.gradients) > 0
+    for ours, theirs in zip(tuned.gradients, stock.gradients, strict=True):
+        whole = torch.cat([gradient.flatten() for gradient in theirs]).norm()
+        for actual, expected in zip(ours, theirs, strict=True):
+            assert (actual - expected).norm() <= tolerance * (expected.norm() + whole / 100)
+    assert tuned.metrics.keys() >= stock.metrics.keys()
+    assert all(map(math.isfinite, tuned.metrics.values())), tuned.metrics
+    for name in stock.metrics.keys() & LOSSES:
+        assert tuned.metrics[name] == pytest.approx(stock.metrics[name], rel=tolerance, abs=tolerance / 10), name
 
 
 if __name__ == "__main__":

@@ -1,6 +1,12 @@
-"""verl 0.9's constraints on FSDP with vLLM, as plain formulas: B for batches, P for parallelism, L for lengths."""
+"""verl 0.9's constraints, as plain formulas: B for batches, P for parallelism, L for lengths."""
 
-from math import lcm
+from math import lcm, prod
+
+
+def _ranks_of_a_sequence(actor):
+    if actor.strategy != "megatron":
+        return actor.ulysses_sequence_parallel_size
+    return prod(actor.megatron[f"{kind}_parallel_size"] for kind in ("tensor_model", "pipeline_model", "context"))
 
 
 def broken_rules(config, model, rows):
@@ -11,11 +17,11 @@ def broken_rules(config, model, rows):
     positions = model["max_position_embeddings"]
 
     gpus, batch, n = trainer.n_gpus_per_node, data.train_batch_size, rollout.n
-    world, shards = gpus * trainer.nnodes, actor.ulysses_sequence_parallel_size
+    world, shards = gpus * trainer.nnodes, _ranks_of_a_sequence(actor)
     ranks, mini, critic_mini = max(world // shards, 1), actor.ppo_mini_batch_size, critic.ppo_mini_batch_size
     tp, dp = rollout.tensor_model_parallel_size, rollout.data_parallel_size
     replica, length = tp * dp, data.max_prompt_length + data.max_response_length
-    fsdp_size, steps = actor.fsdp_config.fsdp_size, trainer.total_training_steps or 0
+    fsdp_size, steps = actor.get("fsdp_config", {}).get("fsdp_size", -1), trainer.total_training_steps or 0
     passes = [rollout, *[ref] * has_ref]
 
     def splits(size):

@@ -4,6 +4,7 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transfer_queue
 from omegaconf import OmegaConf
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
@@ -51,7 +52,11 @@ def sample(monkeypatch):
     config = SimpleNamespace(actor_rollout_ref=SimpleNamespace(rollout=rollout))
     config.scoring = SimpleNamespace(max_failed_share=0.25)
 
-    def metrics_of(groups, partition="train", turns=1, kind=ReplayBuffer, refill=MIXED, metric=None):
+    def metrics_of(groups, partition="train", turns=1, kind=ReplayBuffer, refill=MIXED, metric=None, limit=0):
+        rule = SimpleNamespace(enable=bool(metric), metric=metric, max_num_gen_batches=limit)
+        config.algorithm = SimpleNamespace(filter_groups=rule)
+        config.data = SimpleNamespace(train_batch_size=len(groups))
+
         def refill_fn(count):
             assert len(queue.results) < 1000, "it would refill for ever"
             queue.put(partition, [refill] * count)
@@ -97,3 +102,15 @@ def test_groups_that_the_filter_drops_are_counted(sample):
 def test_a_run_stops_where_verl_would_replace_failed_groups_for_ever(sample, kind, metric, answer):
     with pytest.raises(RunFailure, match="got no score"):
         sample([[answer, answer]] * 4, kind=kind, refill=[answer, answer], metric=metric)
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, ReplayBufferAsync])
+def test_a_run_stops_where_the_filter_would_drop_groups_for_ever(sample, kind):
+    assert sample([[RIGHT, RIGHT]] * 4, kind=kind, metric="acc", limit=3)["reward/acc/mean"] == 0.5
+    with pytest.raises(RunFailure, match="In step 7, 16 groups were dropped"):
+        sample([[RIGHT, RIGHT]] * 4, kind=kind, refill=[RIGHT, RIGHT], metric="acc", limit=3)
+
+
+def test_dapos_penalty_is_averaged_though_it_is_a_tensor_only_where_it_applies(sample):
+    group = [RIGHT | {"overlong_reward": 0}, WRONG | {"overlong_reward": torch.tensor(-0.5)}]
+    assert sample([group])["reward/overlong_reward/mean"] == -0.25

@@ -1,6 +1,5 @@
 """A step on the tuned path beside the same step on verl's."""
 
-import math
 import os
 import subprocess
 import sys
@@ -10,9 +9,8 @@ import torch
 
 from tests.support.commands import REPOSITORY
 from tests.support.models import write_random_model
-from tests.support.steps import ANSWERS, GROUPS, both_ways
+from tests.support.steps import ANSWERS, GROUPS, assert_same_training, both_ways
 
-LOSSES = ("actor/pg_loss", "actor/loss", "actor/grad_norm", "actor/kl_loss", "actor/entropy_loss")
 GAP = ("actor/entropy", "training/rollout_probs_diff_mean", "rollout_corr/kl")
 MODE = "actor.policy_loss.loss_mode"
 
@@ -28,18 +26,6 @@ def model(tmp_path_factory):
 def in_float32(dtype):
     if dtype != "fp32":
         pytest.skip("rounding moves tokens across the losses' thresholds")
-
-
-def assert_same_training(tuned, stock, tolerance=1e-4):
-    assert len(tuned.gradients) == len(stock.gradients) > 0
-    for ours, theirs in zip(tuned.gradients, stock.gradients, strict=True):
-        whole = torch.cat([gradient.flatten() for gradient in theirs]).norm()
-        for actual, expected in zip(ours, theirs, strict=True):
-            assert (actual - expected).norm() <= tolerance * (expected.norm() + whole / 100)
-    assert tuned.metrics.keys() >= stock.metrics.keys()
-    assert all(map(math.isfinite, tuned.metrics.values())), tuned.metrics
-    for name in stock.metrics.keys() & LOSSES:
-        assert tuned.metrics[name] == pytest.approx(stock.metrics[name], rel=tolerance, abs=tolerance / 10), name
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,8 @@
+# A step starts once enough answers have ended. The others are paused, and go on with the new weights.
+trainer:
+  v1:
+    trainer_mode: colocate_async
+    colocate_async: {num_warmup_batches: 1}
+algorithm:
+  # Older weights wrote some of the tokens, so each is weighted by its truncated importance ratio.
+  rollout_correction: {rollout_is: token, rollout_is_threshold: 2.0}

@@ -1,0 +1,8 @@
+# Train a low-rank adapter on every linear layer but the head. It wants about ten times the learning rate.
+actor_rollout_ref:
+  model:
+    lora_rank: 32
+    lora_alpha: 64
+  rollout:
+    load_format: safetensors
+    layered_summon: true
