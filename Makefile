@@ -5,11 +5,13 @@ INSTALLED := .venv/installed
 # Put in front of everything that starts Ray, for example to confine it to a network namespace.
 SANDBOX ?=
 WITH_VLLM := PYTHONPATH=$(CURDIR)/.venv-vllm CUDA_VISIBLE_DEVICES= $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/contract
+NEXT_VERL := 0.9.1
+WITH_NEXT_VERL := PYTHONPATH=$(CURDIR)/.venv-verl $(SANDBOX) $(BIN)/python -m pytest --verl=$(NEXT_VERL)
 ENGINE ?= docker
 include docker/pins.env
 
 .PHONY: install install-vllm install-sky demo lint test test-runs test-parts test-serving test-vllm test-sky test-gpu test-long chaos docs lock
-.PHONY: image-rocm image-layer image-cpu lint-images test-images
+.PHONY: install-verl-next test-verl-next test-modes image-rocm image-layer image-cpu lint-images test-images
 
 install: $(INSTALLED)
 
@@ -34,6 +36,14 @@ install-sky: .venv-sky/installed
 	rm -rf .venv-sky
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-sky --requirement $<
 	touch $@
+
+install-verl-next: .venv-verl/verl-$(NEXT_VERL).dist-info
+
+# Laid over .venv. verl's wheel also has a package called tests, which would hide ours.
+.venv-verl/verl-$(NEXT_VERL).dist-info: | $(INSTALLED)
+	rm -rf .venv-verl
+	$(BIN)/pip install --quiet --no-deps --target .venv-verl verl==$(NEXT_VERL)
+	rm -rf .venv-verl/tests .venv-verl/scripts
 
 demo: install
 	$(SANDBOX) $(BIN)/python -m amdllm.train +recipe=grpo_tiny
@@ -67,6 +77,17 @@ test-vllm: install-vllm
 
 test-sky: install-sky
 	PYTHONPATH=$(CURDIR)/.venv-sky $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/launching/contract tests/launching/contract
+
+test-modes: install install-vllm
+	$(SANDBOX) $(BIN)/python -m pytest -m modes
+	$(WITH_VLLM) -m modes tests/contract/compiled
+
+# Whatever composes verl's config, plans against it or runs it. Each run checks the version that its workers imported.
+test-verl-next: install-verl-next install-vllm
+	$(WITH_NEXT_VERL) -m 'not long and not chaos' tests/test_*.py \
+	  $(addprefix tests/,benchmarks config data end_to_end exporting modes planning rewards runs sweeping training)
+	$(WITH_NEXT_VERL) -m long tests/training
+	$(subst .venv-vllm,.venv-vllm:$(CURDIR)/.venv-verl,$(WITH_VLLM)) -m modes tests/contract/compiled
 
 # In the environment that has the GPU's torch, Triton and vLLM, such as AMD's image. Nothing is installed.
 test-gpu:

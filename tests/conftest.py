@@ -1,6 +1,7 @@
 """`pytest` runs on the CPU, with Triton interpreted. `pytest --gpu` runs the tests that take `device` on the card."""
 
 import os
+from importlib.metadata import version
 
 import pytest
 
@@ -13,9 +14,12 @@ from tests.support.samples import samples_folder
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests that use a CUDA or ROCm card")
+    parser.addoption("--verl", metavar="VERSION", help="stop unless this is the version of verl")
 
 
 def pytest_configure(config):
+    if (wanted := config.getoption("--verl")) and version("verl") != wanted:
+        raise pytest.UsageError(f"This Python finds verl {version('verl')}, not {wanted}.")
     os.environ["AMDLLM_CACHE"] = str(scratch() / "cache")
     SHELL.update(os.environ)
     os.environ["AMDLLM_TUNED_PATH"] = ",".join(wanted_parts(vars(TunedPath())))

@@ -45,16 +45,22 @@ def plan_reward(
     return Reward(description, guard)
 
 
-def _check_filter(draft: Draft, results: list[Result]) -> None:
+def _filtered_part(draft: Draft) -> str | None:
+    """verl 0.9.1 has a default metric, `reward`, which is no part of the function's result but the final reward."""
     metric = draft[key := f"{FILTER}.metric"]
-    if draft[f"{FILTER}.enable"] and any(metric not in result for result in results):
+    return metric if draft[f"{FILTER}.enable"] and metric != draft.job.stock[key] else None
+
+
+def _check_filter(draft: Draft, results: list[Result]) -> None:
+    metric, key = _filtered_part(draft), f"{FILTER}.metric"
+    if metric and any(metric not in result for result in results):
         message = f"Groups are filtered by '{metric}', which the reward does not return for every answer."
         draft.reject(message, key, mend={key: "score"})
 
 
 def _failed_result(draft: Draft, results: list[Result]) -> Result:
     """With every key that verl may filter or train by, each at its worst, so that failing does not pay."""
-    failed: Result = {draft[f"{FILTER}.metric"]: 0.0} if draft[f"{FILTER}.enable"] else {}
+    failed: Result = {metric: 0.0} if (metric := _filtered_part(draft)) else {}
     for result in results:
         for key, value in result.items():
             if isinstance(value, int | float):

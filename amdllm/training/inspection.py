@@ -5,6 +5,7 @@ import socket
 from typing import Any
 
 import ray
+import verl
 
 from amdllm.hardware.masks import MASKS
 
@@ -31,7 +32,7 @@ def engines_of(worker: Any) -> dict[str, Any]:
 
 def _describe(role: str, env_names: list[str]) -> dict[str, Any]:
     env = {name: os.environ[name] for name in env_names if name in os.environ}
-    return {"role": role, "host": socket.gethostname(), "pid": os.getpid(), "env": env}
+    return {"role": role, "host": socket.gethostname(), "pid": os.getpid(), "verl": verl.__version__, "env": env}
 
 
 def _describe_trainer(worker: Any, env_names: list[str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 from unittest import mock
@@ -58,13 +59,15 @@ def before_discarding(buffer: Any, notify: Callable[[str, int, list[str]], None]
 
 
 class ValidationWithGaps:
-    """verl fills a key that the reward returned for only some answers with None, and then fails to average it.
+    """verl fills a key that the reward returned for only some answers with None, and 0.9.0 then fails to average it.
 
     So each data source is summarised alone, without the keys that it never has, and a gap takes the mean of the rest.
     """
 
-    def _val_metrics_update(self, sources: list, uids: list, results: dict[str, list], turns: list) -> dict[str, float]:
-        summarise = super()._val_metrics_update  # type: ignore[misc]
+    def _val_metrics_update(
+        self, sources: list, uids: list, results: dict[str, list], turns: list, **newer: Any
+    ) -> dict[str, float]:
+        summarise = partial(super()._val_metrics_update, **newer)  # type: ignore[misc]
         metrics: dict[str, float] = {}
         if FAILURE in results:  # verl passes over text.
             results = results | {"failed_share": [bool(cause) for cause in results[FAILURE]]}

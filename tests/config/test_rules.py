@@ -52,6 +52,7 @@ def test_every_rule_names_a_key():
     stock += [f"actor_rollout_ref.{role}.fsdp_config.mixed_precision.param_dtype" for role in ("actor", "ref")]
     patterns = [pattern for kind, rules in VALUES.items() if kind != "sections" for pattern in rules]
     assert [pattern for pattern in patterns if not any(fnmatchcase(key, pattern) for key in stock)] == []
+    stock += ["actor_rollout_ref.actor.router_replay.mode"]  # Until verl 0.9.0.
     names = [*KEYS["moved"].values(), *KEYS["dead"], *KEYS["idle"], *KEYS["switched"], *KEYS["switched"].values()]
     names = [name for name in names if not any(is_under(name, known) for known in KEYS["undeclared"])]
     assert [name for name in names if not any(is_under(key, name) for key in stock)] == []

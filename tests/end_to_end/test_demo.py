@@ -16,7 +16,7 @@ from amdllm.command import Output
 from amdllm.data import tiny
 from amdllm.export import export
 from amdllm.rewards.tiny import compute_score
-from tests.support.commands import REPOSITORY, Run, command, log_tail
+from tests.support.commands import REPOSITORY, SHELL, Run, command, log_tail
 from tests.support.isolation import Watch, guarded_env
 from tests.support.run_folders import Page
 
@@ -28,7 +28,7 @@ def demo(tmp_path_factory):
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", scratch], cwd=REPOSITORY, check=True
     )
     subprocess.run([sys.executable, "-m", "zipfile", "-e", *scratch.glob("*.whl"), scratch / "site"], check=True)
-    env, attempts = guarded_env(scratch, scratch / "site")
+    env, attempts = guarded_env(scratch, scratch / "site", *filter(None, [SHELL.get("PYTHONPATH")]))
     env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     watch = Watch()
     with (scratch / "out").open("w") as out, (scratch / "err").open("w") as err:
@@ -86,6 +86,7 @@ def test_the_run_folder_is_complete(demo):
     assert [row["step"] for row in run.metrics] == list(range(21))
     assert yaml.safe_load((run.folder / "config.yaml").read_text())["platform"] == "cpu"
     assert run.json("environment.json")["nodes"][0]["versions"]["ray"]
+    run.assert_on_our_verl()
     assert (run.folder / "checkpoints" / "global_step_20" / "data.pt").exists()
     assert {path.name for path in demo.scratch.iterdir() if path.is_dir()} == {"home", "runs", "site"}
 

@@ -1,5 +1,7 @@
 """What the estimate derives and refuses. tests/training/test_memory_use.py compares it with real tensors."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.support.inputs import described_model
@@ -7,12 +9,15 @@ from tests.support.plans import OFFLINE, fixes, node, plan, spelt_out
 
 GIB, PARAMETERS = 2**30, 7_615_616_512  # Qwen2-7B's.
 JOB = "algorithm.adv_estimator=grpo rollout.n=8 data.max_response_length=3584"
+DEFERS = "actor.fsdp_config.use_no_sync_for_gradient_accumulation"
+HAS_THE_KEY = version("verl") != "0.9.0"  # That one always defers.
 CHECKPOINTING, LORA = "model.enable_gradient_checkpointing", "model.lora_rank=32"
 
 
 def planned(words="", *more, platform="mi300x", gpus=8, gib=None):
     machine = node(platform, gpus, gpu_bytes=gib and gib * GIB)
-    return plan(*OFFLINE, *spelt_out(f"{JOB} {words}"), *more, nodes=[machine])
+    as_before = f"{DEFERS}=true" if HAS_THE_KEY and "megatron" not in words else ""
+    return plan(*OFFLINE, *spelt_out(f"{JOB} {as_before} {words}"), *more, nodes=[machine])
 
 
 def choices(found):
@@ -30,6 +35,11 @@ def test_each_phase_holds_its_own_parts():
     assert generate["critic"] == pytest.approx(12 * (PARAMETERS - 152064 * 3584) / 8, rel=1e-3)
     assert generate["rollout"] + generate["kv_cache"] == 96 * GIB
     assert [name for name, parts in phases.items() if "kv_cache" in parts] == ["generate"]
+
+
+@pytest.mark.skipif(not HAS_THE_KEY, reason="new in verl 0.9.1")
+def test_gradients_that_are_reduced_after_each_micro_batch_stay_sharded():
+    assert planned(f"{DEFERS}=false").memory.phases["update"]["gradients"] < 2 * PARAMETERS
 
 
 def test_the_reference_stays_on_the_gpu_where_there_is_room():

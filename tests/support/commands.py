@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 
@@ -43,11 +44,17 @@ class Run:
     def workers(self, role):
         return [worker for worker in self.json("environment.json")["workers"] if worker["role"] == role]
 
+    def assert_on_our_verl(self):
+        """`make test-verl-next` lays another over the installed one, and that must reach every worker."""
+        assert {worker["verl"] for worker in self.json("environment.json")["workers"]} == {version("verl")}
+
 
 def train(folder, *words, **options):
     result = run("train", *words, f"run.dir={folder}", **options)
     assert result.returncode == 0, result.stderr + log_tail(folder)
-    return Run(folder, result.stdout, result.stderr)
+    trained = Run(folder, result.stdout, result.stderr)
+    trained.assert_on_our_verl()
+    return trained
 
 
 def log_tail(folder):

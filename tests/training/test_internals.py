@@ -4,7 +4,9 @@ import inspect
 from types import SimpleNamespace
 
 import pytest
+import verl
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils import model
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 from verl.workers.rollout.base import get_rollout_class
@@ -58,8 +60,9 @@ def test_validation_with_keys_that_only_some_answers_have():
     results = {"reward": [1, 0, 0, 1], "acc": [1, 0, 0, None], "length": [2, None, 4, None]}
     results |= {"pred": [None, "4", None, None], FAILURE: ["", "no result", "", ""]}
     arguments = ["sums", "sums", "sums", "code"], ["a", "b", "c", "d"], results, []
-    with pytest.raises(TypeError):
-        Verls()._val_metrics_update(*arguments)
+    if verl.__version__ == "0.9.0":
+        with pytest.raises(TypeError):
+            Verls()._val_metrics_update(*arguments)
     assert Ours()._val_metrics_update(*arguments) == pytest.approx(
         {
             "val-core/sums/acc/mean@1": 1 / 3,
@@ -70,3 +73,12 @@ def test_validation_with_keys_that_only_some_answers_have():
             "val-aux/code/failed_share/mean@1": 0,
         }
     )
+
+
+@pytest.mark.skipif(verl.__version__ == "0.9.0", reason="verl counts lost answers from 0.9.1 on")
+def test_validation_counts_a_lost_answer_as_wrong_in_its_own_source():
+    ours = type("Ours", (internals.ValidationWithGaps, PPOTrainerSync), {})
+    expected = {("sums", "a"): 1, ("sums", "lost"): 1, ("code", "b"): 1}
+    arguments = ["sums", "code"], ["a", "b"], {"acc": [1, 1]}, []
+    metrics = object.__new__(ours)._val_metrics_update(*arguments, expected_acc_counts=expected)
+    assert (metrics["val-core/sums/acc/mean@1"], metrics["val-core/code/acc/mean@1"]) == (0.5, 1)

@@ -180,8 +180,9 @@ class _Engine:
         return parameters * self.stored_bytes // self.shards
 
     def _accumulated(self) -> int:
-        """verl reduces gradients only after the last micro-batch, so until then each rank holds all of them."""
-        if self._capacity(self.role) >= self.load.shares[self.role]:
+        """verl 0.9.0 reduces gradients only after the last micro-batch, so until then each rank holds all of them."""
+        reduces_each_time = self._fsdp("use_no_sync_for_gradient_accumulation") is False  # The default of 0.9.1.
+        if reduces_each_time or self._capacity(self.role) >= self.load.shares[self.role]:
             return 0
         reduce_bytes = bytes_of(self._fsdp("mixed_precision.reduce_dtype") or "fp32")
         return self.trained * (self.value_bytes if self.is_fsdp1 else reduce_bytes)

@@ -79,6 +79,11 @@ class Server:
 
     sleep = wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = _hold_no_device_memory
 
+    async def start_profile(self, **_: Any) -> None:
+        """From 0.9.1 on, verl asks the rollout too whenever it profiles a step."""
+
+    stop_profile = start_profile
+
 
 class Replica(RolloutReplica):
     async def launch_servers(self) -> None:

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.long, pytest.mark.skipif(not Path(VLLM.split(":")[0]).
 def seen(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("vllm")
     write_random_model(scratch / "model", "qwen2", vocab_size=len(WORDS) + 3, max_position_embeddings=4096)
-    path = f"{REPOSITORY}:{REPOSITORY}/tests/support/weightless_vllm:{VLLM}"
+    path = f"{REPOSITORY}:{REPOSITORY}/tests/support/weightless_vllm:{VLLM}:{SHELL.get('PYTHONPATH', '')}".rstrip(":")
     env = SHELL | {"PYTHONPATH": path, "AMDLLM_CACHE": str(scratch / "cache"), "WEIGHTLESS_STEP_S": "0.05"}
     command = [sys.executable, Path(__file__).with_name("beside_a_rank.py"), scratch / "model", scratch / "seen.json"]
     ended = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
