@@ -1,6 +1,7 @@
 """Loaded by verl in every process of a run, through VERL_USE_EXTERNAL_MODULES."""
 
 import importlib
+import logging
 import os
 from pathlib import Path
 
@@ -15,6 +16,10 @@ in_ray_worker = ray.is_initialized()
 in_training_worker = in_ray_worker and os.environ.get("WG_BACKEND") == "ray"
 
 offer_stacks()
+# For a Llama, verl 0.9.1 would log with every sample that it uses its default way of joining turns.
+logging.getLogger("verl.utils.tokenizer.continuous_token_wiring").addFilter(
+    lambda record: not str(record.msg).startswith("No model-specific Continuous Token builder")
+)
 
 if in_ray_worker:
     settle_masks_if_planned(os.environ)

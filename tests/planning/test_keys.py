@@ -49,11 +49,6 @@ MISTAKES = [
         "actor.checkpoint.save_contents=[model,optimizer]",
     ),
     ("algorithm.adv_estimator=gae critic.enable=false", "needs a critic", "critic.enable=true"),
-    (
-        "algorithm.filter_groups.enable=true algorithm.filter_groups.metric=null",
-        "needs a metric",
-        "algorithm.filter_groups.metric=acc",
-    ),
     ("actor.loss_agg_mode=token_mean", "token-mean|", "actor.loss_agg_mode=token-mean"),
     ("actor.strategy=megatron", "model_engine=", "actor.strategy=fsdp2"),
     ("trainer.logger=[console,wanb]", "'wanb' is not a value", "trainer.logger=[console,wandb]"),
@@ -78,6 +73,12 @@ MISTAKES = [
         "reward_model.num_workers=null",
     ),
 ]
+
+
+def test_the_group_filter_needs_a_metric_unless_verl_has_a_default():
+    planned = base_plan("algorithm.filter_groups.enable=true")
+    has_default = planned.config.algorithm.filter_groups.metric == "reward"  # From verl 0.9.1 on.
+    assert fixes(planned) == ([] if has_default else ["algorithm.filter_groups.metric=acc"])
 
 
 @pytest.mark.parametrize(("words", "message", "fix"), MISTAKES, ids=[words for words, *_ in MISTAKES])
