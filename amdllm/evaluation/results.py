@@ -42,10 +42,11 @@ def findings_of(plan: EvaluationPlan, answers: Answers, has_threshold: bool) -> 
             reasons = "; ".join(f"{count} x {cause}" for cause, count in causes.most_common(3))
             message = f"{causes.total():,} of the {len(own):,} answers of {name} got no score, and count as wrong"
             yield report(f"{message}: {reasons}.", fix="mend the cause, or raise --timeout")
-        if (share := fmean(answer.is_cut_off for answer in own)) > NOTABLE_CUT_OFF:
-            most = plan.sampling.max_tokens
-            message = f"{share:.0%} of the answers of {name} were cut off at {most:,} tokens, and scored as they were."
-            yield warning(message, fix=f"none, or --max-tokens {2 * most}")
+    shares = {name: fmean(answer.is_cut_off for answer in own) for name, own in answers.items()}
+    if cut := [f"{share:.0%} for {name}" for name, share in shares.items() if share > NOTABLE_CUT_OFF]:
+        most = plan.sampling.max_tokens
+        message = f"Answers were cut off at {most:,} tokens, and scored as they were: {', '.join(cut)}."
+        yield warning(message, fix=f"none, or --max-tokens {2 * most}")
     grades = [answer.grade for own in answers.values() for answer in own if answer.grade is not None]
     if not has_threshold and (graded := [grade for grade in grades if grade not in (-1, 0, 1)]):
         message = (
