@@ -47,6 +47,7 @@ def test_a_moved_run_brings_its_template_lengths_and_overlay(tmp_path):
     assert trained.prompts == base.prompts and plan.problems[-1].fix == "--max-prompt-tokens 21"
 
 
+@pytest.mark.long
 def test_the_runs_of_a_sweep_share_one_base_and_unlike_defaults_are_named(tmp_path):
     changed_run(tmp_path / "sweep/a")
     changed_run(tmp_path / "sweep/b", actor_rollout_ref__rollout__response_length=5)
@@ -60,6 +61,7 @@ def test_the_runs_of_a_sweep_share_one_base_and_unlike_defaults_are_named(tmp_pa
     assert planned("sweep", "--base=sweep/a").pairs == [("sweep/b", "sweep/a")]
 
 
+@pytest.mark.long
 def test_a_reward_model_is_no_judge_of_what_is_correct(tmp_path):
     judged = {"reward__reward_model__enable": True, "reward__custom_reward_function__path": None}
     mixed = changed_run(tmp_path / "mixed", **judged, scoring__scorer={"reward_model": 1, "exact": 0.5})

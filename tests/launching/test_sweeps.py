@@ -9,6 +9,7 @@ SWEEP = ["+recipe=grpo_tiny", "--multirun"]
 PATH = "reward.custom_reward_function.path"
 
 
+@pytest.mark.long
 def test_a_sweep_is_passed_through_with_the_files_of_every_point(project):
     (project / ".hidden").mkdir()
     for name in "ab":

@@ -63,6 +63,7 @@ def test_a_failure_stops_no_other_run_and_the_same_command_goes_on(tmp_path):
     assert "Ray has started" not in (folder / "logs/sweep.log").read_text()
 
 
+@pytest.mark.long
 def test_runs_share_one_ray_that_keeps_nothing_of_them_and_ctrl_c_ends_it(tmp_path):
     with sweeping(tmp_path, "+x=1", "+y=ray,stay_in_ray,nothing") as (process, watch):
         wait_for_ray(process, tmp_path, runs=2)
