@@ -7,12 +7,14 @@ import sys
 import pytest
 import torch
 
+from tests.support import steps
 from tests.support.commands import REPOSITORY
 from tests.support.models import write_random_model
 from tests.support.steps import ANSWERS, GROUPS, assert_same_training, both_ways
 
 GAP = ("actor/entropy", "training/rollout_probs_diff_mean", "rollout_corr/kl")
 MODE = "actor.policy_loss.loss_mode"
+FLOAT32 = "actor.strategy=fsdp2 actor.fsdp_config.strategy=fsdp2 +actor.fsdp_config.mixed_precision.param_dtype=fp32"
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +76,17 @@ def test_clipped_tokens_are_counted_as_a_share_of_all(model):
     tuned, stock = both_ways(model, "actor.ppo_max_token_len_per_gpu=9999")
     assert stock.metrics["actor/pg_clipfrac"] > 0.01
     assert tuned.metrics["actor/pg_clipfrac"] == pytest.approx(stock.metrics["actor/pg_clipfrac"])
+
+
+@pytest.mark.usefixtures("one_rank", "in_float32")
+def test_the_order_of_the_prompts_does_not_depend_on_which_answer_came_first(model, monkeypatch):
+    def prompts():
+        return [key.partition("_")[0] for key in steps.run_step(model, FLOAT32, ()).order]
+
+    as_numbered, usual = steps.samples(()), prompts()
+    renumbered = {f"{key[:-3]}{(int(key[-3]) + 1) % ANSWERS}_0": row for key, row in reversed(as_numbered.items())}
+    monkeypatch.setattr(steps, "samples", lambda _: renumbered)
+    assert prompts() == usual
 
 
 def test_two_ranks_with_even_and_uneven_work(model):

@@ -47,7 +47,8 @@ class Shortcuts(AroundPhases):
         if not (is_wanted("reuse_log_probs") and self._may_deal(batch) and only_the_loss_reads_old_scores(self.config)):
             return verls(batch, metrics)
         first = self._mini_batch_size // self._ranks
-        measured = math.ceil(max(first * MEASURED_SHARE, FEWEST_MEASURED / self._ranks))
+        group = self.config.actor_rollout_ref.rollout.n
+        measured = group * math.ceil(max(first * MEASURED_SHARE, FEWEST_MEASURED / self._ranks) / group)
         rows = slice(first, None) if len(batch) > self._mini_batch_size else slice(measured)
         scored = batch.select_keys([key for share in batch.chunk(self._ranks) for key in share.keys[rows]])
         verls(scored, metrics)
@@ -125,12 +126,11 @@ def _rows(batch: KVBatchMeta, idle: Collection[int] = ()) -> list[Row]:
 
 
 def _draw_lots(batch: KVBatchMeta, step: int) -> dict[str, tuple[bool, bytes]]:
-    """For each group, from the tokens of its last sample: unrelated to length or reward, yet the same in a rerun."""
-    lasts = {row.group: batch.keys[row.index] for row in sorted(_rows(batch), key=lambda row: batch.keys[row.index])}
-    samples = batch.select_keys(list(lasts.values()))
+    """For each group, from its prompt. Which of its answers gets which number differs from run to run."""
+    backwards = sorted(_rows(batch), key=lambda row: batch.keys[row.index], reverse=True)
+    firsts = {row.group: batch.keys[row.index] for row in backwards}  # An agent's later parts have other prompts.
+    samples = batch.select_keys(list(firsts.values()))
     return {
         group: (tag.get("is_padding", False), hashlib.sha256(b"%d" % step + tokens.numpy().tobytes()).digest())
-        for group, tag, tokens in zip(
-            lasts, samples.tags, _read(samples, "input_ids")["input_ids"].unbind(), strict=True
-        )
+        for group, tag, tokens in zip(firsts, samples.tags, _read(samples, "prompts")["prompts"].unbind(), strict=True)
     }
