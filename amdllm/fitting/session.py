@@ -32,7 +32,7 @@ def survey_workers(config: DictConfig) -> Iterator[list[Node]]:
 def fit(kind: type[FittingRun], words: Sequence[str], console: Console) -> dict[str, Any]:
     """Returns the result, or the plan of a dry run."""
     job = compose_job(words, needs_verl=False)
-    with survey_workers(job.config) as nodes:
+    with survey_workers(job.config) as nodes, console.status("reading the model and the data"):
         plan = plan_fitting(kind.kind, job, nodes)
     plan.refuse_if_broken()
     if plan.config.fit.dry_run:

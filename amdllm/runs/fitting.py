@@ -1,10 +1,12 @@
 """The run folders of `sft` and `reward_model`."""
 
 import hashlib
+from pathlib import Path
 from typing import Any
 
 from amdllm.files import replacing
 from amdllm.hardware.variables import redact
+from amdllm.models.overlay import WEIGHT_SUFFIXES
 from amdllm.planning.fitting.plan import FittingPlan
 from amdllm.problems import RunFailure, refusal
 from amdllm.runs.events import Event, Metrics, Notice, Ready, Saved
@@ -14,6 +16,7 @@ from amdllm.runs.metrics import MetricsFile
 from amdllm.runs.resuming import newest_whole
 
 ROWS_FORMAT = "1"
+SAMPLE_BYTES = 2**22
 # A checkpoint holds the optimizer's settings, and would silently win over new ones. The seeds order the rows.
 FIXED_ARGUMENTS = (
     "learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "seed", "data_seed",
@@ -98,13 +101,25 @@ class FittingRun(RunFolder):
     def _subject(self) -> dict[str, Any]:
         plan, arguments = self.plan, self.plan.config.fit.args
         return {
-            "model": plan.model,
+            "model": _identity(plan.model),
             "the data": f"{len(plan.rows.train):,} rows with the checksum {plan.rows.digest}",
             "the chat template's checksum": hashlib.sha256(plan.template.encode()).hexdigest()[:16],
             "fit.batch_size": plan.config.fit.batch_size,
             "fit.args.fsdp": bool(arguments.get("fsdp")),
             **{f"fit.args.{name}": arguments.get(name) for name in FIXED_ARGUMENTS},
         }
+
+
+def _identity(model: str) -> str:
+    """A folder may move, or be trained anew in its place. A sample from the middle of each file tells which."""
+    if not Path(model).is_dir():
+        return model
+    digest = hashlib.sha256()
+    for path in sorted(path for path in Path(model).iterdir() if path.suffix in WEIGHT_SUFFIXES):
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - SAMPLE_BYTES, 0) // 2)
+            digest.update(file.read(SAMPLE_BYTES))
+    return f"weights with the checksum {digest.hexdigest()[:16]}"
 
 
 class SftRun(FittingRun):

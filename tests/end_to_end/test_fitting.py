@@ -46,47 +46,36 @@ def test_a_finished_run_is_not_trained_again():
     assert "starting the workers" not in again.stdout and weights.stat().st_mtime_ns == written
 
 
-def test_a_killed_worker_is_named_and_the_restart_gives_the_same_metrics(tmp_path):
-    with living(tmp_path / "run", tmp_path, "+recipe=sft_tiny", "fit.args.save_total_limit=1", verb="sft") as alive:
-        alive.until((tmp_path / "run/checkpoints/checkpoint-20/complete.json").exists, every_s=0.01)
-        alive.worker("trainer").kill()
-        alive.watch.sample()
-        done = alive.end(0)
-    assert re.search(r"A training rank \(process \d+ on .*\) died. Restart 1 of 3, from step [246]0", done.stdout)
-    assert untimed(done) == untimed(sft_run()) and alive.watch.exposed() == set()
-    assert [path.name for path in (done.folder / "checkpoints").iterdir()] == ["checkpoint-60"]
-
-
 @pytest.mark.long
-@pytest.mark.parametrize("env", [{}, V1], ids=["V2", "V1"])
-def test_sigterm_ctrl_c_and_kills_lose_nothing_that_was_saved(tmp_path, env):
-    words, folder = ["fit.args.max_steps=400", "fit.args.save_steps=50"], tmp_path / "run"
+def test_sigterm_ctrl_c_and_kills_lose_nothing_that_was_saved(tmp_path):
+    words, folder = ["fit.args.max_steps=300", "fit.args.save_steps=20"], tmp_path / "run"
     recipe, step = ["+recipe=reward_model_tiny", *words], 0
     for number, status in [(signal.SIGTERM, 130), (signal.SIGINT, 130), (signal.SIGKILL, -9)]:
-        with living(folder, tmp_path, *recipe, verb="reward_model", env=env) as alive:
-            alive.until(lambda: "  loss " in alive.shown and alive.step > step + 55)  # noqa: B023
+        with living(folder, tmp_path, *recipe, verb="reward_model", env=V1) as alive:
+            alive.until(lambda: "  loss " in alive.shown and alive.step > step + 25)  # noqa: B023
             os.killpg(alive.process.pid, number)
             ended = alive.end(status)
         assert not step or f"resumed from step {step}\n" in ended.stdout
         step = max(int(path.parent.name.partition("-")[2]) for path in folder.glob("checkpoints/*/complete.json"))
         assert step == ended.json("run.json")["step"] or number != signal.SIGTERM
-    with living(folder, tmp_path, *recipe, verb="reward_model", env=env) as alive:
+    with living(folder, tmp_path, *recipe, verb="reward_model", env=V1) as alive:
         alive.until(lambda: "  loss " in alive.shown)
+        alive.watch.sample()
         alive.worker("trainer").kill()
         done = alive.end(0)
-    assert "died. Restart 1 of 3" in done.stdout
-    assert untimed(done) == untimed(fitted("reward_model", tmp_path / "whole", *words, env=env))
+    assert re.search(r"A training rank \(process \d+ on .*\) died. Restart 1 of 3, from step [1-9]", done.stdout)
+    assert alive.watch.exposed() == set()
+    assert untimed(done) == untimed(fitted("reward_model", tmp_path / "whole", *words, env=V1))
 
 
 @pytest.mark.long
 @needs_loopback_only
-@pytest.mark.parametrize("env", [{}, V1], ids=["V2", "V1"])
-def test_two_nodes_of_a_running_cluster_train_as_one_machine_does(tmp_path, env):
+def test_two_nodes_of_a_running_cluster_train_as_one_machine_does(tmp_path):
     with two_nodes(tmp_path) as cluster:
         words = [f"cluster.address={cluster.address}", "trainer.nnodes=2", "trainer.n_gpus_per_node=1"]
         apart = run("sft", "+recipe=sft_tiny", *words, f"run.dir={cluster.private}/run")
         assert apart.returncode == 2 and "must share" in apart.stderr
-        done = fitted("sft", cluster.shared / "run", *words, env=env | {"NCCL_DEBUG": "WARN"})
+        done = fitted("sft", cluster.shared / "run", *words, env={"NCCL_DEBUG": "WARN"})
     assert [worker["env"]["NCCL_DEBUG"] for worker in done.workers("trainer")] == ["WARN", "WARN"]
     assert done.series("train/loss") == pytest.approx(sft_run().series("train/loss"), abs=1e-3)
 

@@ -62,6 +62,15 @@ def test_another_job_is_refused_in_the_folder(whole, word, said):
     assert whole.json("run.json")["status"] == "finished" and len(whole.metrics) == 11
 
 
+def test_a_model_is_known_by_its_weights_and_not_by_its_path(whole, tmp_path):
+    source = shutil.copytree(whole.folder / "model", tmp_path / "source")
+    fit_here("sft", tmp_path / "run", "fit.args.max_steps=1", f"model={source}")
+    fit_here("sft", tmp_path / "run", "fit.args.max_steps=1", f"model={whole.folder}")
+    shutil.copy(whole.folder / "inputs/model/model.safetensors", source)
+    with pytest.raises(Refusal, match="here model is weights with the checksum"):
+        fit_here("sft", tmp_path / "run", "fit.args.max_steps=1", f"model={source}")
+
+
 def test_a_lost_model_is_written_again_and_a_finished_run_can_go_on(whole, tmp_path):
     folder = shutil.copytree(whole.folder, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
     done, _ = fit_here("sft", folder, *SHORT)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.launching.harness import AUTH, REWARD, cluster, free_port, launch
-from tests.support.commands import SHELL, command
+from tests.support.commands import SHELL, Run, command
 from tests.support.isolation import needs_loopback_only
 from tests.support.models import write_servable_model
 from tests.support.serving import are_gone, starting
@@ -40,6 +40,17 @@ def test_the_users_files_travel_and_the_jobs_logs_and_status_come_back(on_ray, p
     assert result.returncode == document["exit_status"] == 2, result.stderr
     assert "Ray cluster" in result.stderr and "ZeroDivisionError" in result.stderr
     assert "HF_TOKEN stays here" in result.stderr and "hunter2" not in result.stderr
+
+
+@pytest.mark.long
+def test_a_reward_model_trains_as_a_job_on_pairs_that_travel(on_ray, project, tmp_path):
+    (project / "pairs.csv").write_text("prompt,chosen,rejected\nthe sky,blue,red\nthe grass,green,red\n")
+    words = ["launcher.command=reward_model", "launcher.env.RAY_TRAIN_V2_ENABLED=0", "+recipe=reward_model_tiny"]
+    words += ["data.train_files=pairs.csv", "fit.args.max_steps=2", f"run.dir={tmp_path / 'run'}"]
+    result, document = launch(*on_ray, *words, env=AUTH)
+    assert document["exit_status"] == 0 and "2 training pairs" in result.stderr, result.stderr
+    assert [worker["ray_train"] for worker in Run(tmp_path / "run").workers("trainer")] == ["V1", "V1"]
+    assert (tmp_path / "run/model/model.safetensors").exists()
 
 
 @pytest.mark.long

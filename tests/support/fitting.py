@@ -45,12 +45,12 @@ def write_rows(path, rows):
     return path
 
 
-def fit_here(command, folder, *words, stop_at=None):
-    """`stop_at` is the step that is in hand when the run is asked to stop."""
+def fit_here(command, folder, *words, stop_at=None, work=None):
+    """`stop_at` is the step that is in hand when the run is asked to stop. `work` returns the events of other ranks."""
 
     @contextmanager
     def begin(run, is_restart):
-        yield _Replay(_work(Orders.of(run), stop_at))
+        yield _Replay(work(Orders.of(run)) if work else _work(Orders.of(run), stop_at))
 
     words = [f"+recipe={command}_tiny", "trainer.n_gpus_per_node=1", *map(str, words), f"run.dir={folder}"]
     with mock.patch.multiple(session, begin_attempt=begin, compose_job=lambda words, **_: composed(*words)):

@@ -124,8 +124,13 @@ def _derive_schedule(draft: Draft, steps: int, validates: bool) -> None:
 
 
 def _own_variables(draft: Draft, site: Site) -> dict[str, str]:
-    # Ray Train would move each worker into a folder of its own, where a relative path means nothing.
-    variables = {V2: "1", "RAY_CHDIR_TO_TRIAL_DIR": "0", "WANDB_DIR": draft["run.dir"]}
+    variables = {
+        V2: "1",
+        "RAY_CHDIR_TO_TRIAL_DIR": "0",  # In a folder of its own, a worker would not find a relative path.
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # Only the command knows which checkpoint to start again from.
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "WANDB_DIR": draft["run.dir"],
+    }
     if site.platform == "cpu":  # Ray would give each worker one thread.
         variables["OMP_NUM_THREADS"] = str(max(min(node.cores for node in site.nodes) // draft[GPUS], 1))
         variables["OMP_WAIT_POLICY"] = "PASSIVE"
