@@ -22,7 +22,7 @@ OF_OTHERS = {"docker", "export", "pip"}  # They need a container engine or a reg
 
 def shown():
     for page in PAGES:
-        for block in re.findall(r"^```bash\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        for block in re.findall(r"^```(?:ba)?sh\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
             for line in block.replace("\\\n", " ").splitlines():
                 words = shlex.split(re.sub(r"\$\(.*?\)", "VALUE", line), comments=True)
                 words = list(takewhile(lambda word: word not in ("|", ">"), words))

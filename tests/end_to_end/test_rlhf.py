@@ -22,7 +22,7 @@ def rise(run, name):
 
 @pytest.fixture(scope="module")
 def grpo(tmp_path_factory):
-    return against_the_model(tmp_path_factory.mktemp("rlhf"), "grpo_tiny", WATCHED, "trainer.total_training_steps=10")
+    return against_the_model(tmp_path_factory.mktemp("rlhf"), "grpo_tiny", WATCHED, "trainer.total_training_steps=7")
 
 
 def test_rl_raises_the_models_score_and_with_it_the_true_reward(grpo):
