@@ -18,6 +18,7 @@ packages:
   - rich>=13
   - threadpoolctl
   - verl==0.9.0
+  - accelerate>=1.10
   - math-verify>=0.9
   - tokenizers>=0.20
   - TransferQueue>=0.1.11,<0.2
