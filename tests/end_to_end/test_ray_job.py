@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import time
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,7 @@ from transformers import AutoConfig
 from amdllm.config.workarounds import load_workarounds
 from amdllm.data.tiny import WORDS
 from amdllm.models.tiny import write_tiny_model
+from amdllm.planning.draft import ROLLOUT
 from tests.support.commands import SHELL, Run, command, log_tail, run
 from tests.support.isolation import Watch, needs_loopback_only
 
@@ -94,11 +97,8 @@ def test_every_variable_reaches_every_kind_of_worker(job):
 def test_every_setting_reaches_the_rollout_server(job):
     (server,) = job.workers("rollout")
     settings = {key: value for entry in load_workarounds() for key, value in entry.settings.items()}
-    for key in (key for key in settings if not key.startswith("reward.")):
-        found = server
-        for part in key.removeprefix("actor_rollout_ref.rollout.").split("."):
-            found = found[part]
-        assert found == settings[key]
+    own = {key.removeprefix(f"{ROLLOUT}."): value for key, value in settings.items() if key.startswith(ROLLOUT)}
+    assert own and {key: reduce(getitem, key.split("."), server) for key in own} == own
 
 
 def test_the_longer_context_comes_from_an_overlay(job):

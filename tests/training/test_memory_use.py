@@ -19,7 +19,7 @@ JOB = f"""
     algorithm.adv_estimator=grpo rollout.n={SEQUENCES} data.train_batch_size=1 actor.ppo_mini_batch_size=1
     data.train_files={sums(8)} data.val_files={sums(8)} data.max_prompt_length={PROMPT} scoring.rehearse=false
     data.max_response_length={RESPONSE} actor.ppo_micro_batch_size_per_gpu={MICRO_BATCH} actor.strategy=fsdp2
-    tuned_path.fused_layers=false
+    tuned_path.fused_layers=false rollout.free_cache_engine=true
 """
 
 
