@@ -10,7 +10,7 @@ WITH_NEXT_VERL := PYTHONPATH=$(CURDIR)/.venv-verl $(SANDBOX) $(BIN)/python -m py
 ENGINE ?= docker
 include docker/pins.env
 
-.PHONY: install install-vllm install-sky demo lint test test-runs test-parts test-serving test-vllm test-sky test-gpu test-long chaos docs lock
+.PHONY: install install-vllm install-sky demo lint test test-runs test-parts test-serving test-tuning test-vllm test-sky test-gpu test-long chaos docs lock
 .PHONY: install-verl-next test-verl-next test-modes image-rocm image-layer image-cpu lint-images test-images
 
 install: $(INSTALLED)
@@ -60,16 +60,16 @@ lint-images:
 
 # Side by side, since a start of verl leaves a core idle for much of its time.
 test: install install-vllm install-sky
-	$(MAKE) --jobs=2 --output-sync --keep-going test-runs test-parts test-serving test-vllm test-sky
+	$(MAKE) --jobs=2 --output-sync --keep-going test-runs test-parts test-tuning test-serving test-vllm test-sky
 
 test-runs: install
 	$(SANDBOX) $(BIN)/python -m pytest tests/end_to_end
 
 test-parts: install
-	$(SANDBOX) $(BIN)/python -m pytest --ignore=tests/end_to_end --ignore=tests/serving
+	$(SANDBOX) $(BIN)/python -m pytest --ignore=tests/end_to_end --ignore=tests/serving --ignore=tests/tuning
 
-test-serving: install
-	$(SANDBOX) $(BIN)/python -m pytest tests/serving
+test-serving test-tuning: test-%: install
+	$(SANDBOX) $(BIN)/python -m pytest tests/$*
 
 test-vllm: install-vllm
 	$(WITH_VLLM) tests/contract/compiled
