@@ -16,6 +16,7 @@ class _CpuModule:
     """`torch.cpu`, with the parts of `torch.cuda` that verl calls on every device."""
 
     empty_cache = set_device = staticmethod(_nothing)
+    set_rng_state = staticmethod(torch.set_rng_state)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch.cpu, name)
