@@ -4,9 +4,8 @@ import shutil
 from typing import Any
 
 from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig
 
-from amdllm.fitting.internals import IS_V2, LeavingNothing
+from amdllm.fitting.internals import IS_V2, KeepingToLoopback, LeavingNothing
 from amdllm.fitting.orders import Orders
 
 RECORDS = "ray_train"  # Ray Train's own, in the logs. It is given no checkpoints, as it would copy each.
@@ -24,10 +23,11 @@ def fit_on_workers(orders: Orders, mailbox: Any) -> None:
     scaling = {"use_gpu": not orders.on_cpu, "resources_per_worker": {"CPU" if orders.on_cpu else "GPU": 1}}
     scaling |= {"placement_strategy": "SPREAD" if orders.on_cpu and orders.config.trainer.nnodes > 1 else "PACK"}
     scaling |= {} if IS_V2 else {"trainer_resources": {"CPU": 0}}
+    timeout_s = orders.config.fit.args.get("ddp_timeout", KeepingToLoopback.timeout_s)
     shutil.rmtree(logs / RECORDS, ignore_errors=True)  # V2 would resume from them.
     LeavingNothing(
         on_each_worker,
-        torch_config=TorchConfig(timeout_s=orders.config.fit.args.get("ddp_timeout", TorchConfig.timeout_s)),
+        torch_config=KeepingToLoopback(timeout_s=timeout_s),
         scaling_config=ScalingConfig(num_workers=orders.workers, **scaling),
         run_config=RunConfig(name=RECORDS, storage_path=str(logs)),
     ).fit()

@@ -29,6 +29,12 @@ def test_sft_lowers_the_loss_on_two_workers_of_ray_train_v2():
     assert "step 60/60  loss" in done.stdout and done.stdout.endswith(f"{done.folder}/report.html\n")
 
 
+def test_the_workers_listen_on_loopback_alone():
+    watch = sft_run().watch
+    assert {worker["pid"] for worker in sft_run().workers("trainer")} <= watch.seen
+    assert watch.exposed() == set()
+
+
 def test_the_reward_model_passes_90_percent_on_two_workers_of_ray_train_v1():
     done = reward_model_run()
     assert [worker["ray_train"] for worker in done.workers("trainer")] == ["V1", "V1"]

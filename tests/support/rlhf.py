@@ -4,6 +4,7 @@ from functools import cache
 
 from tests.support.commands import Run, log_tail, run
 from tests.support.inputs import scratch
+from tests.support.living import living
 
 V1 = {"RAY_TRAIN_V2_ENABLED": "0"}  # As on ROCm.
 
@@ -16,7 +17,13 @@ def fitted(verb, folder, *words, **options):
 
 @cache
 def sft_run():
-    return fitted("sft", scratch() / "sft")
+    """With `watch`, which looked once while it trained."""
+    with living(scratch() / "sft", scratch(), "+recipe=sft_tiny", verb="sft") as alive:
+        alive.until(lambda: "validation at step 0" in alive.shown)
+        alive.watch.sample()
+        done = alive.end(0)
+    done.watch = alive.watch
+    return done
 
 
 @cache
