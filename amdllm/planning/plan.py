@@ -28,7 +28,7 @@ from amdllm.planning.paths import place_run, settle_paths
 from amdllm.planning.ray_start import ray_start_env
 from amdllm.planning.site import Reach, Site, find_site
 from amdllm.planning.software import disagreements, software_problems
-from amdllm.planning.speed import plan_decoding, plan_quick_start
+from amdllm.planning.speed import plan_decoding, plan_outputs, plan_quick_start
 from amdllm.planning.tools import plan_tools
 from amdllm.planning.values import check_interpolations, check_values
 from amdllm.problems import Problem, Refusal, has_error
@@ -186,6 +186,7 @@ def _plan_environment(
     delivery = plan_delivery(draft, site, env)
     workarounds = environment.apply_workarounds(draft, site, env, job="train")
     plan_quick_start(draft, env)
+    plan_outputs(draft, env)
     environment.add_verl_defaults(env)
     return env, delivery, workarounds
 

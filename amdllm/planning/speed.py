@@ -8,7 +8,7 @@ from amdllm.planning.draft import ROLLOUT, Draft
 from amdllm.planning.environment import Environment
 from amdllm.planning.parallel import TP
 
-KEEP_COMPILED = "AMDLLM_VLLM_COMPILE_CACHE"
+KEEP_COMPILED, FINAL_ONLY = "AMDLLM_VLLM_COMPILE_CACHE", "AMDLLM_VLLM_FINAL_ONLY"
 EXECUTOR = f"{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend"
 SEQUENCES, GRAPHS = f"{ROLLOUT}.max_num_seqs", f"{ROLLOUT}.cudagraph_capture_sizes"
 # Up to 512 they are among vLLM's own sizes, for which GEMMs are tuned.
@@ -20,10 +20,21 @@ def samples_of_a_server(draft: Draft) -> int:
     return math.ceil(draft[BATCH] * draft[SAMPLES] / max(draft.ranks // draft[TP], 1))
 
 
+def has_quick_whole_steps(draft: Draft) -> bool:
+    """In which vLLM ends every answer before the update begins."""
+    is_plain = draft[f"{ROLLOUT}.name"] == "vllm" and draft["trainer.v1.trainer_mode"] == "sync"
+    return is_plain and "quick_steps" in wanted_parts(draft["tuned_path"])
+
+
+def plan_outputs(draft: Draft, env: Environment) -> None:
+    """Before verl 0.9.1 pauses a rollout, it waits for the first output of every answer."""
+    if has_quick_whole_steps(draft):
+        env.offer({FINAL_ONLY: "1"}, "tuned_path.quick_steps")
+
+
 def plan_decoding(draft: Draft) -> None:
     """An answer that must wait for a place ends late, and the whole step waits for it."""
-    is_plain = draft[f"{ROLLOUT}.name"] == "vllm" and draft["trainer.v1.trainer_mode"] == "sync"
-    if not is_plain or "quick_steps" not in wanted_parts(draft["tuned_path"]) or draft.is_given(SEQUENCES):
+    if not has_quick_whole_steps(draft) or draft.is_given(SEQUENCES):
         return
     sizes = [size for size in GRAPH_SIZES if size <= (draft[f"{ROLLOUT}.max_num_batched_tokens"] or size)]
     places = next((size for size in sizes if size >= samples_of_a_server(draft)), sizes[-1])

@@ -1,6 +1,6 @@
 import pytest
 
-from amdllm.planning.speed import EXECUTOR, KEEP_COMPILED
+from amdllm.planning.speed import EXECUTOR, FINAL_ONLY, KEEP_COMPILED
 from tests.support.plans import node, qwen_plan, spelt_out
 
 TP = "actor_rollout_ref.rollout.tensor_model_parallel_size"
@@ -30,6 +30,11 @@ def test_the_users_own_word_on_the_cache_stands(name):
 def test_nothing_is_derived_with_the_key_off(key):
     planned = qwen_plan(f"{TP}=1", f"tuned_path.{key}=false")
     assert not executors(planned) and KEEP_COMPILED not in planned.env
+
+
+@pytest.mark.parametrize("words", ["", "+mode=async", "tuned_path.quick_steps=false"])
+def test_only_an_answer_that_is_never_paused_keeps_its_outputs_to_the_end(words):
+    assert (FINAL_ONLY in qwen_plan(*words.split()).env) == (not words)
 
 
 @pytest.mark.parametrize(

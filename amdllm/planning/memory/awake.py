@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 
-from amdllm.config.tuned_path import wanted_parts
 from amdllm.planning.draft import ACTOR, ROLLOUT, Draft
 from amdllm.planning.lengths import BUDGET, length_key
 from amdllm.planning.memory.estimate import SHARE, Load, rollout_bytes
 from amdllm.planning.memory.search import EFFICIENT_TOKENS, Changes
-from amdllm.planning.speed import samples_of_a_server
+from amdllm.planning.speed import has_quick_whole_steps, samples_of_a_server
 
 SLEEPS = f"{ROLLOUT}.free_cache_engine"
 MARGIN = 1.15
@@ -18,8 +17,7 @@ MOST_SHARE = 0.3
 def staying_awake(draft: Draft, load: Load, asleep: Changes, search: Callable[[Changes], Changes | None]) -> Changes:
     """`asleep`, unless a KV cache for all of a step's answers costs no checkpointing, offload or efficient batch."""
     is_open = draft[SLEEPS] and not (draft.is_given(SLEEPS) or draft.is_given(SHARE))
-    is_plain = draft[f"{ROLLOUT}.name"] == "vllm" and draft["trainer.v1.trainer_mode"] == "sync"
-    if not (is_open and is_plain and "quick_steps" in wanted_parts(draft["tuned_path"])):
+    if not (is_open and has_quick_whole_steps(draft)):
         return asleep
     share = math.ceil(20 * MARGIN * rollout_bytes(load, draft.__getitem__, _cached_tokens(draft)) / load.gpu_bytes) / 20
     awake = search({SLEEPS: False, SHARE: share}) if share <= MOST_SHARE else None

@@ -13,7 +13,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from amdllm.config.tuned_path import is_wanted
 from amdllm.planning.cache import cache_root
-from amdllm.planning.speed import KEEP_COMPILED
+from amdllm.planning.speed import FINAL_ONLY, KEEP_COMPILED
 from amdllm.training.quick.compile_cache import CompileCache
 from amdllm.training.quick.hold import LOOK_EVERY_S, begin_hold
 from amdllm.training.quick.internals import ChoosingWorkerExtension, PlacedRank
@@ -34,7 +34,7 @@ class Server(ChoosingWorkerExtension, vLLMHttpServer):
 
     async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if is_wanted("quick_steps"):
-            sampling_params = only_final_ids(sampling_params)
+            sampling_params = only_ids(sampling_params, only_final=os.environ.get(FINAL_ONLY) == "1")
         return await super().generate(prompt_ids, sampling_params, *args, **kwargs)
 
 
@@ -44,10 +44,10 @@ class Replica(vLLMReplica):
         self.server_class = ray.remote(Server)
 
 
-def only_final_ids(sampling_params: dict[str, Any]) -> dict[str, Any]:
+def only_ids(sampling_params: dict[str, Any], only_final: bool) -> dict[str, Any]:
     """verl reads the ids of a request's last output. vLLM would decode each token, and build an output for each."""
-    needs_text = bool(sampling_params.get("stop"))
-    return {"output_kind": RequestOutputKind.FINAL_ONLY, "detokenize": needs_text} | sampling_params
+    kind = RequestOutputKind.FINAL_ONLY if only_final else RequestOutputKind.CUMULATIVE
+    return {"output_kind": kind, "detokenize": bool(sampling_params.get("stop"))} | sampling_params
 
 
 def _claim_compile_cache() -> CompileCache | None:

@@ -21,12 +21,13 @@ from amdllm.cluster.connection import embedded
 from amdllm.training.quick import internals
 from amdllm.training.quick.places import place_of_this_process
 from amdllm.training.quick.start import register_vllm_server
+from amdllm.training.quick.vllm_server import only_ids
 from tests.support.plans import DATA, node, plan, spelt_out
 
 SETTINGS = """
     +recipe=grpo_qwen data.max_prompt_length=512 data.max_response_length=6 rollout.max_model_len=1024
     +rollout.enable_sleep_mode=false rollout.free_cache_engine=false rollout.dtype=float16 rollout.enforce_eager=true
-    +ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=16 memory.check=false
+    +ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=16 memory.check=false +mode=async
 """
 HELD_S = 5
 
@@ -66,7 +67,7 @@ async def observe(config):
     def ask(**more):
         return client.generate("id", prompt_ids=[3, 4], sampling_params={"temperature": 1.0, **more})
 
-    whole, long = await ask(), asyncio.create_task(ask(max_tokens=1000))
+    whole, long = await ask(**only_ids({}, only_final=True)), asyncio.create_task(ask(max_tokens=1000))
     await asyncio.sleep(2)
     await server.abort_all_requests.remote()
     aborted = await long
