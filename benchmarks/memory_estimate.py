@@ -3,8 +3,9 @@
     python benchmarks/memory_estimate.py FOLDER --data train.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each setting trains a random Qwen for two steps, so that the optimizer's state exists. Its answers run to the length
-limit, as the estimate assumes. The peak is all memory in use on the device, sampled every 10 ms, less this script's
-own. FOLDER keeps each run with its trace, and a setting that has a result there is not run again.
+limit and its prompts come near theirs, as the estimate assumes. The peak is all memory in use on the device, sampled
+every 10 ms, less this script's own. FOLDER keeps each run with its trace, and a setting that has a result there is not
+run again.
 """
 
 import argparse
@@ -19,10 +20,10 @@ from device_memory import SAMPLE_EVERY_S, MemoryTrace, beside_estimate, planned_
 from random_model import write_random_model
 
 COMMON = """
-    algorithm.adv_estimator=grpo data.train_batch_size=32 data.max_prompt_length=256 data.max_response_length=512
+    algorithm.adv_estimator=grpo data.train_batch_size=32 data.max_prompt_length=128 data.max_response_length=640
     A.actor.ppo_mini_batch_size=32 A.rollout.n=8 A.rollout.max_num_seqs=256 trainer.n_gpus_per_node=1
     trainer.total_training_steps=2 trainer.val_before_train=false trainer.save_freq=-1
-    A.rollout.tensor_model_parallel_size=1
+    A.rollout.tensor_model_parallel_size=1 data.filter_overlong_prompts=true
 """
 # Each has its peak in another phase, or from another part.
 SETTINGS = {
