@@ -49,6 +49,12 @@ def cluster_address(config: DictConfig, shell: Mapping[str, str] = os.environ) -
     return address if address and address != "local" else None
 
 
+def meeting_file(name: str) -> str | None:
+    """On an embedded Ray, a URL at which torch's ranks can meet. Its TCP store would listen on every interface."""
+    folder = os.environ.get(RENDEZVOUS)
+    return f"file://{folder}/{name}" if folder else None
+
+
 def connected(config: DictConfig, env_changes: Mapping[str, str | None]) -> AbstractContextManager[None]:
     """The cluster that this process has joined, or else an embedded one for the block."""
     is_joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from amdllm.cluster.connection import meeting_file
 from amdllm.hardware.masks import settle_masks_if_planned
 
 GPU_BYTES, CPU_BYTES, ROUNDS = 2**28, 2**24, 5
@@ -35,8 +36,8 @@ class Rank:
     def rendezvous(self) -> str:
         import ray
 
-        if folder := os.environ.get("AMDLLM_RENDEZVOUS_DIR"):  # An embedded Ray's: a TCP store would listen to all.
-            return f"file://{folder}/doctor"
+        if url := meeting_file("doctor"):
+            return url
         host = ray.util.get_node_ip_address()
         family, shown = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
         with socket.create_server((host, 0), family=family) as free:

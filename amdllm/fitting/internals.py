@@ -1,13 +1,12 @@
 """Every use of a private name of Ray Train. tests/fitting/test_internals.py fails when one changes."""
 
 import os
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from ray.train.torch import TorchConfig, TorchTrainer, config
 
-from amdllm.cluster.connection import RENDEZVOUS
+from amdllm.cluster.connection import meeting_file
 
 IS_V2 = ".v2." in TorchTrainer.__module__
 
@@ -39,6 +38,4 @@ class _Backend(config._TorchBackend):
 
 def _join_the_others(init_method: str, **options: Any) -> None:
     """Runs in each worker, where Ray's function is as it was."""
-    if folder := os.environ.get(RENDEZVOUS):
-        init_method = f"file://{Path(folder, os.environ['MASTER_PORT'])}"
-    config._setup_torch_process_group(init_method=init_method, **options)
+    config._setup_torch_process_group(init_method=meeting_file(os.environ["MASTER_PORT"]) or init_method, **options)

@@ -3,10 +3,10 @@
 import importlib
 import logging
 import os
-from pathlib import Path
 
 import ray
 
+from amdllm.cluster.connection import meeting_file
 from amdllm.cluster.stacks import offer_stacks
 from amdllm.hardware.masks import settle_masks_if_planned
 
@@ -24,9 +24,8 @@ logging.getLogger("verl.utils.tokenizer.continuous_token_wiring").addFilter(
 if in_ray_worker:
     settle_masks_if_planned(os.environ)
 
-if in_training_worker and (folder := os.environ.get("AMDLLM_RENDEZVOUS_DIR")):
-    # torch's TCP store listens on every interface, whatever address it is given.
-    os.environ.setdefault("DIST_INIT_METHOD", f"file://{Path(folder, os.environ['MASTER_PORT'])}")
+if in_training_worker and (url := meeting_file(os.environ["MASTER_PORT"])):
+    os.environ.setdefault("DIST_INIT_METHOD", url)
 
 if on_cpu:
     importlib.import_module("amdllm.training.cpu.platform")
