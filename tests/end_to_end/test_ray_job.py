@@ -15,7 +15,7 @@ from transformers import AutoConfig
 from amdllm.config.workarounds import load_workarounds
 from amdllm.data.tiny import WORDS
 from amdllm.models.tiny import write_tiny_model
-from amdllm.planning.draft import ROLLOUT
+from amdllm.planning.draft import MODEL, ROLLOUT
 from tests.support.commands import SHELL, Run, command, log_tail, run
 from tests.support.isolation import Watch, needs_loopback_only
 
@@ -97,7 +97,8 @@ def test_every_variable_reaches_every_kind_of_worker(job):
 def test_every_setting_reaches_the_rollout_server(job):
     (server,) = job.workers("rollout")
     settings = {key: value for entry in load_workarounds() for key, value in entry.settings.items()}
-    own = {key.removeprefix(f"{ROLLOUT}."): value for key, value in settings.items() if key.startswith(ROLLOUT)}
+    of_others = ("reward.", f"{MODEL}.lora.merge")
+    own = {key.removeprefix(f"{ROLLOUT}."): value for key, value in settings.items() if not key.startswith(of_others)}
     assert own and {key: reduce(getitem, key.split("."), server) for key in own} == own
 
 
