@@ -8,6 +8,7 @@ import pytest
 from tests.launching.harness import AUTH, REWARD, cluster, free_port, launch
 from tests.support.commands import SHELL, Run, command
 from tests.support.isolation import needs_loopback_only
+from tests.support.made_up_timings import write_recording
 from tests.support.models import write_servable_model
 from tests.support.serving import are_gone, starting
 
@@ -51,6 +52,13 @@ def test_a_reward_model_trains_as_a_job_on_pairs_that_travel(on_ray, project, tm
     assert document["exit_status"] == 0 and "2 training pairs" in result.stderr, result.stderr
     assert [worker["ray_train"] for worker in Run(tmp_path / "run").workers("trainer")] == ["V1", "V1"]
     assert (tmp_path / "run/model/model.safetensors").exists()
+
+
+@pytest.mark.long
+def test_a_recording_travels_and_is_tuned_as_a_job(on_ray, project, tmp_path):
+    words = ["launcher.command=tune", f"tune.replay={write_recording(project / 'sweep.json')}", "tune.trials=5"]
+    result, document = launch(*on_ray, *words, f"run.dir={tmp_path / 'run'}", env=AUTH)
+    assert document["exit_status"] == 0 and list(tmp_path.glob("run/configs/*.json")), result.stderr
 
 
 @pytest.mark.long

@@ -4,6 +4,7 @@ import runpy
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -23,8 +24,9 @@ from tests.launching.harness import (
     wait_until,
     watched,
 )
-from tests.support.commands import REPOSITORY
+from tests.support.commands import REPOSITORY, Run
 from tests.support.isolation import needs_loopback_only
+from tests.support.made_up_timings import write_recording
 from tests.support.models import write_servable_model
 from tests.support.serving import KEY, starting
 
@@ -111,6 +113,24 @@ def test_the_run_script_forms_a_cluster_of_two_beside_skypilots_own(tmp_path):
             assert visitor.connect_ex(("127.0.0.2", port + 1)), "the dashboard listens beyond 127.0.0.1"
         assert [node.wait(200) for node in nodes] == [0, 0] and watch.processes() == []
     assert "2 x 1 rank" in log.read_text() and "raylet" in listed and TOKEN not in listed + log.read_text()
+
+
+@pytest.mark.long
+@needs_loopback_only
+@pytest.mark.parametrize("verb", ["tune", "train"])
+def test_the_run_script_does_its_work_on_two_nodes(verb, project, tmp_path):
+    words = {
+        "tune": [f"tune.replay={write_recording(project / 'sweep.json')}", "tune.trials=5", "platform=cpu"],
+        "train": ["+recipe=grpo_tiny", "trainer.nnodes=2", "trainer.total_training_steps=2"],
+    }
+    launcher = [f"launcher.command={verb}", "launcher.nodes=2", f"launcher.port={free_port()}"]
+    task = task_of(*launcher, *words[verb], f"run.dir={tmp_path / 'run'}")
+    with watched() as watch, (log := tmp_path / "log").open("w") as file:
+        script = partial(subprocess.Popen, ["bash", "-c", task["run"]], cwd=task["workdir"], stdout=file, stderr=file)
+        nodes = [script(env=sky_env(tmp_path, rank) | watch.env) for rank in (0, 1)]
+        assert [node.wait(600) for node in nodes] == [0, 0], log.read_text()
+    state = Run(tmp_path / "run").json("run.json")
+    assert (state["kind"], state["status"]) == (verb, "finished")
 
 
 def command_line(process):
