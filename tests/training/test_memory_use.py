@@ -19,7 +19,7 @@ JOB = f"""
     algorithm.adv_estimator=grpo rollout.n={SEQUENCES} data.train_batch_size=1 actor.ppo_mini_batch_size=1
     data.train_files={sums(8)} data.val_files={sums(8)} data.max_prompt_length={PROMPT} scoring.rehearse=false
     data.max_response_length={RESPONSE} actor.ppo_micro_batch_size_per_gpu={MICRO_BATCH} actor.strategy=fsdp2
-    tuned_path.fused_layers=false rollout.free_cache_engine=true
+    rollout.free_cache_engine=true
 """
 
 
@@ -32,9 +32,10 @@ def peak_bytes(work):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
-def test_the_estimate_of_an_update_is_within_15_percent_of_its_tensors(family, checkpointing, tmp_path):
+def test_the_estimate_of_an_update_is_a_little_above_its_tensors(family, checkpointing, device, tmp_path):
     write_random_model(tmp_path, family, **SIZES)
     words = f"{JOB} model={tmp_path} model.enable_gradient_checkpointing={checkpointing}"
+    words += f" tuned_path.fused_layers={device.type != 'cpu'}"  # The engine fuses them only on a GPU.
     parts = plan(*spelt_out(words), nodes=[node(gpus=1)]).memory.phases["update"]
     engine = build_engine(tmp_path, dtype="bf16", enable_gradient_checkpointing=checkpointing)
     batch = {"lengths": ([PROMPT] * SEQUENCES, [RESPONSE] * SEQUENCES), "micro_batch_size_per_gpu": MICRO_BATCH}
@@ -43,4 +44,4 @@ def test_the_estimate_of_an_update_is_within_15_percent_of_its_tensors(family, c
     measured = peak_bytes(lambda: train_step(engine, calculate_entropy=False, **batch))
 
     estimated = sum(parts.values()) - RUNTIME_BYTES - parts["weights"] - parts["optimizer"]
-    assert estimated == pytest.approx(measured, rel=0.15)
+    assert 1 <= estimated / measured <= (1.15 if device.type == "cpu" else 1.25)  # A GPU's kernels keep fewer copies.
