@@ -12,7 +12,7 @@ from typing import Any
 from amdllm.data.tiny import WORDS
 from amdllm.evaluation.questions import Question
 from amdllm.evaluation.subjects import Subject
-from amdllm.models.overlay import WEIGHT_SUFFIXES, local_folder, write_overlay
+from amdllm.models.overlay import WEIGHT_SUFFIXES, local_folder, partial_copy, write_overlay
 from amdllm.models.size import ModelSize, model_size
 from amdllm.planning.models import TINY, ModelNotFoundError, fetch_config
 from amdllm.problems import first_line, reading_fault, refusal
@@ -65,7 +65,7 @@ def _folder(subject: Subject, changes: Mapping[str, Any], scratch: Path) -> str:
     if subject.staged and (subject.staged / "config.json").is_file():
         changes = json.loads((subject.staged / "config.json").read_bytes())
     if not changes:
-        return subject.source
+        return str(partial_copy(subject.source) or subject.source)
     _config(subject.source)
     write_overlay(folder, local_folder(subject.source), changes)
     return str(folder)

@@ -1,6 +1,7 @@
 """A model with a changed config.json, made without touching the original or the hub's cache."""
 
 import json
+import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,21 @@ def local_folder(model: str) -> Path:
     """The model's folder on this machine, downloaded if it is a hub name."""
     from huggingface_hub import snapshot_download
 
-    return Path(model).resolve() if Path(model).is_dir() else Path(snapshot_download(model))
+    return Path(model).resolve() if Path(model).is_dir() else partial_copy(model) or Path(snapshot_download(model))
+
+
+def partial_copy(model: str) -> Path | None:
+    """With the hub offline, its client refuses a cached model that lacks any file at all, even its README."""
+    if "://" in model or model.startswith("builtin:") or os.access(model, os.F_OK):
+        return None
+    from huggingface_hub import constants, errors, snapshot_download
+
+    try:
+        if constants.HF_HUB_OFFLINE:
+            snapshot_download(model, local_files_only=True)
+    except (errors.LocalEntryNotFoundError, errors.HFValidationError) as cause:
+        return Path(cause.snapshot_path) if hasattr(cause, "snapshot_path") else None
+    return None
 
 
 def write_overlay(folder: Path, original: Path, changes: Mapping[str, Any]) -> None:

@@ -28,6 +28,12 @@ def check_adapter(draft: Draft, site: Site) -> None:
         draft.reject(message, LAYERED, LOAD_FORMAT, mend={LOAD_FORMAT: "safetensors"})
 
 
+def settle_gathering(draft: Draft) -> None:
+    """verl finds no adapter in FSDP1's flat layers, and then gathers to the host, which one rank's FSDP1 refuses."""
+    if draft.lora_rank and not draft[MERGE] and draft.ranks == 1 and draft[f"{ACTOR}.strategy"] == "fsdp":
+        draft.replace(LAYERED, False, "One GPU has nothing to gather, and verl fails there when FSDP1 tries.")
+
+
 def _why_only_merged(draft: Draft, site: Site) -> str | None:
     if site.platform == "cpu":
         return "On a CPU the rollout takes only an adapter that is merged."

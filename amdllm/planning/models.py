@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from amdllm.config.workarounds import load_workarounds
 from amdllm.data.tiny import WORDS
 from amdllm.models import chat, tiny_design
+from amdllm.models.overlay import partial_copy
 from amdllm.models.runs import model_of, require_generator
 from amdllm.models.size import ModelSize, model_size
 from amdllm.planning.draft import ACTOR, CRITIC_PATH, JUDGE, MODEL, POLICY_PATH, REFERENCE, Draft
@@ -100,6 +101,13 @@ def lacks_template(source: str) -> bool:
         return not chat_of(source, None, {}).template
     except (ModelNotFoundError, OSError, ValueError, LookupError, TypeError):
         return False  # Not known.
+
+
+def use_partial_copies(draft: Draft, site: Site) -> None:
+    """vLLM would ask for them by name. A cluster's nodes have caches of their own."""
+    for key in (POLICY_PATH, CRITIC_PATH, f"{JUDGE}.model_path") if site.embedded else ():
+        if isinstance(name := draft[key], str) and draft.is_read(key) and (folder := partial_copy(name)):
+            draft.replace(key, str(folder), f"The hub is offline, and this is as much of {name} as its cache holds.")
 
 
 def stage_models(draft: Draft, changes: dict[str, Any], inputs: Path) -> dict[Path, StagedModel]:

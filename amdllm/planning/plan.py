@@ -15,7 +15,7 @@ from amdllm.hardware.node import Node
 from amdllm.hardware.variables import redact
 from amdllm.models.size import ModelSize
 from amdllm.planning import algorithm, batches, environment, judge, keys, lengths, models, parallel, rewards, scorers
-from amdllm.planning.adapters import check_adapter
+from amdllm.planning.adapters import check_adapter, settle_gathering
 from amdllm.planning.datasets import Dataset, plan_datasets, training_rows
 from amdllm.planning.delivery import Delivery, plan_delivery
 from amdllm.planning.draft import ACTOR, JUDGE, POLICY_PATH, ROLLOUT, Derived, Draft, refusing_bad_values
@@ -122,6 +122,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     memory = plan_memory(draft, site, sizes)
     reward = rewards.plan_reward(draft, scorer, datasets, env.of_the_user(), reach)
     start_env = ray_start_env(draft, site, workarounds)
+    models.use_partial_copies(draft, site)
     staged = models.stage_models(draft, changes, run_dir / "inputs")
     _check_software(draft, site)
 
@@ -171,6 +172,7 @@ def _divide_work(
     derive_layout(draft, site)
     check_interpolations(draft, shell, may_wait=False)
     parallel.check_after_layout(draft, sizes)
+    settle_gathering(draft)
     batches.check_batches(draft, rows)
     batches.check_steps(draft, rows)
     lengths.check_budgets(draft)

@@ -19,7 +19,7 @@ from amdllm.planning.delivery import Delivery, plan_delivery
 from amdllm.planning.draft import ACTOR, POLICY_PATH, ROLLOUT, Draft, refusing_bad_values
 from amdllm.planning.environment import Environment, apply_workarounds
 from amdllm.planning.keys import settle_strays
-from amdllm.planning.models import TINY, assign_models, read_sizes
+from amdllm.planning.models import TINY, assign_models, read_sizes, use_partial_copies
 from amdllm.planning.paths import expanded, place_run, settle_paths
 from amdllm.planning.ray_start import ray_start_env
 from amdllm.planning.scaling import Scaling, plan_scaling
@@ -76,6 +76,7 @@ def plan_serving(job: Job, nodes: Sequence[Node], shell: Mapping[str, str] = os.
         else:
             engine_options.lay_into_rollout(draft, site, given)
         _check_model(draft, site)
+        use_partial_copies(draft, site)
         delivery, workarounds = plan_delivery(draft, site, env), apply_workarounds(draft, site, env, "serve")
         if on_cpu:
             options, gpus = engine_options.cpu_options(draft, given), 0

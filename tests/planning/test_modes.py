@@ -86,6 +86,15 @@ def test_an_unmerged_adapter_is_refused_where_it_would_go_wrong():
     assert fixes(plan("+recipe=grpo_tiny", "+mode=lora", f"{MERGE}=false", nodes=CPU)) == [f"{MERGE}=true"]
 
 
+@pytest.mark.parametrize(
+    ("gpus", "strategy", "is_layered"), [(1, "fsdp", False), (1, "fsdp2", True), (8, "fsdp", True)]
+)
+def test_fsdp1_on_one_gpu_does_not_gather_the_adapter_by_layers(gpus, strategy, is_layered):
+    words = spelt_out(f"+mode=lora actor.strategy={strategy} trainer.n_gpus_per_node={gpus}")
+    planned = qwen_plan(*words, nodes=[node(gpus=gpus, versions={"vllm": "0.24.0"})])
+    assert not planned.is_broken and planned.config.actor_rollout_ref.rollout.layered_summon is is_layered
+
+
 def test_a_tool_that_the_model_would_never_use_is_reported(tmp_path):
     words = spelt_out(f"+recipe=grpo_tiny rollout.multi_turn.function_tool_path={tmp_path}/missing.py")
     agent, template, file = plan(*words, nodes=CPU).problems
