@@ -7,8 +7,8 @@ Each head gives log-probabilities and entropies for the same bfloat16 inputs, al
 both inputs (both). The heads take turns, and the median of the rounds counts. Errors are relative to float32 PyTorch.
 
 The roofline is the time of the GEMMs that no head can avoid, one forward and three in all, at the best rate that the
-vendor's library reaches here, on them or on a large square. A head that keeps no logits must repeat the first GEMM, so
-it can reach 75% in `both`. The weight's bytes take less time than that from a few hundred tokens on.
+vendor's library reaches here, on those of any size or on a large square. A head that keeps no logits must repeat the
+first GEMM, so it can reach 75% in `both`. The weight's bytes take less time than that from a few hundred tokens on.
 
 verl's kernel needs a GPU, so --cpu times its PyTorch back end instead, at a tiny size.
 """
@@ -96,10 +96,10 @@ def added_memory(call: Callable, device: torch.device) -> str:
     return f"{(torch.cuda.max_memory_allocated() - before) / 2**30:.2f}"
 
 
-def compare(size: str, shape: tuple[int, int], tokens: int, rounds: int, device: torch.device) -> None:
+def compare(size: str, shape: tuple[int, int], tokens: int, flops: float, rounds: int, device: torch.device) -> None:
     heads, inputs = heads_for(device), make_inputs(tokens, *shape, device)
-    errors, flops = worst_errors(heads, *shape, device), gemm_flops(*inputs[:2], rounds)
-    print(f"\n{size}, {tokens} tokens; GEMMs reach {flops / 1e12:.3g} TFLOP/s")
+    errors = worst_errors(heads, *shape, device)
+    print(f"\n{size}, {tokens} tokens")
     print(f"{'':<22}{'ms':>9}{'range':>18}{'of roofline':>13}{'times verl':>12}{'added GiB':>11}{'error':>9}")
     for work, gemms in ((forward, 1), (both, 3)):
         calls = {name: partial(work, head, inputs) for name, head in heads.items()}
@@ -120,7 +120,9 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if not given.cpu and not torch.cuda.is_available():
         parser.error("there is no GPU; --cpu runs a tiny size without one")
-    print("CPU" if given.cpu else torch.cuda.get_device_name())
-    for name, shape in (TINY_SIZES if given.cpu else SIZES).items():
-        for count in given.tokens:
-            compare(name, shape, count, given.rounds, torch.device("cpu" if given.cpu else "cuda"))
+    on, sizes = (torch.device("cpu"), TINY_SIZES) if given.cpu else (torch.device("cuda"), SIZES)
+    cases = [(name, shape, count) for name, shape in sizes.items() for count in given.tokens]
+    best = max(gemm_flops(*make_inputs(count, *shape, on)[:2], given.rounds) for _, shape, count in cases)
+    print(f"{'CPU' if given.cpu else torch.cuda.get_device_name()}; GEMMs reach {best / 1e12:.3g} TFLOP/s")
+    for case in cases:
+        compare(*case, best, given.rounds, on)
