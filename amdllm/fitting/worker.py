@@ -6,6 +6,7 @@ import traceback
 from typing import Any
 
 import ray
+import torch
 import torch.distributed as dist
 from transformers import PrinterCallback, TrainingArguments, set_seed
 
@@ -53,6 +54,7 @@ def _train(orders: Orders, mailbox: Any, ray_train: str) -> int:
             with replacing(inputs / "model") as folder:
                 write_tiny_model(folder, WORDS)
         dist.barrier()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, and few batches have the same.
     set_seed(arguments.seed)  # For a new head.
     model, tokenizer = load_model(orders)
     kind, rows = (PreferenceTrainer, Preferences) if orders.scores else (SupervisedTrainer, Demonstrations)
