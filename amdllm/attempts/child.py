@@ -56,14 +56,21 @@ def main() -> None:
     end_with_parent()
     command = Connection(int(sys.argv[1]))
     with suppress(KeyboardInterrupt, EOFError, BrokenPipeError):
-        try:
-            drive, orders = command.recv()
-            with closing(drive(orders, command)) as events:
-                for event in events:
-                    command.send(event)
-            command.send(None)
-        except (Refusal, RunFailure, Fault) as ending:
-            command.send(ending)
+        ending = _drive(command)
+        # The command answers with SIGTERM, and the traceback of that would bury the cause at the log's end.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        command.send(ending)
+
+
+def _drive(command: Connection) -> Exception | None:
+    try:
+        drive, orders = command.recv()
+        with closing(drive(orders, command)) as events:
+            for event in events:
+                command.send(event)
+    except (Refusal, RunFailure, Fault) as ending:
+        return ending
+    return None
 
 
 @dataclass
