@@ -53,6 +53,10 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     return next(iter(get_close_matches(word, list(choices), n=1, cutoff=0.75)), None)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def first_line(cause: BaseException) -> str:
     return str(cause).strip().partition("\n")[0]
 

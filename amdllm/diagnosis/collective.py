@@ -9,9 +9,9 @@ from amdllm.cluster.pinning import pinned_to
 from amdllm.cluster.survey import ray_fault
 from amdllm.diagnosis.examination import Examined
 from amdllm.diagnosis.rank import Rank, Timing
-from amdllm.diagnosis.report import Check, counted
+from amdllm.diagnosis.report import Check
 from amdllm.hardware.node import Node
-from amdllm.problems import Problem, Refusal, error, refusal, warning
+from amdllm.problems import Problem, Refusal, counted, error, refusal, warning
 
 NAME = "all-reduce"
 

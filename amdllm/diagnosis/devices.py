@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from amdllm.diagnosis.examination import Examined
 from amdllm.diagnosis.probes import Probe
-from amdllm.diagnosis.report import Check, counted
+from amdllm.diagnosis.report import Check
 from amdllm.hardware.devices import family
 from amdllm.hardware.masks import MASKS
 from amdllm.hardware.node import Node
 from amdllm.planning.ray_start import mask_problems
 from amdllm.planning.site import usable_gpus
-from amdllm.problems import Problem, Refusal, error, warning
+from amdllm.problems import Problem, Refusal, counted, error, warning
 
 GIVE_DEVICES = "for AMD GPUs, give the container /dev/kfd and /dev/dri, and its user the video and render groups"
 

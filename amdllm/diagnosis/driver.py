@@ -15,7 +15,7 @@ from amdllm.diagnosis.collective import check_all_reduce
 from amdllm.diagnosis.devices import check_devices
 from amdllm.diagnosis.examination import Examined, examine
 from amdllm.diagnosis.placement import check_placement
-from amdllm.diagnosis.report import Check, counted, skipped
+from amdllm.diagnosis.report import Check, skipped
 from amdllm.diagnosis.software import check_libraries, check_versions
 from amdllm.diagnosis.storage import check_run_folder, check_shared_memory
 from amdllm.hardware.devices import family
@@ -24,7 +24,7 @@ from amdllm.hardware.node import Node, probe
 from amdllm.hardware.variables import shared_variables
 from amdllm.planning.layout import cpus_needed
 from amdllm.planning.site import usable_gpus
-from amdllm.problems import Problem, Refusal, error
+from amdllm.problems import Problem, Refusal, counted, error
 
 MASK_WORKAROUNDS = ("gpu_masks", "ray_sets_masks")
 SLOW_CHECKS = ("devices", "shared memory", "libraries", "all-reduce")

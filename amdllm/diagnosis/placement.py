@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from amdllm.diagnosis.report import Check, counted
+from amdllm.diagnosis.report import Check
 from amdllm.hardware.node import Node
 from amdllm.planning.layout import cpus_needed
-from amdllm.problems import Problem, error, warning
+from amdllm.problems import Problem, counted, error, warning
 
 
 def check_placement(nodes: Sequence[Node], wanted_nodes: int | None, wanted_gpus: int | None) -> Check:

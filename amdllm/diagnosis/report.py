@@ -31,7 +31,3 @@ class Check:
 
 def skipped(*names: str) -> list[Check]:
     return [Check(name, "for the errors above", is_skipped=True) for name in names]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

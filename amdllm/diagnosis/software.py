@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from amdllm.diagnosis.examination import Examined
 from amdllm.diagnosis.locks import Lock
-from amdllm.diagnosis.report import Check, counted
+from amdllm.diagnosis.report import Check
 from amdllm.hardware.node import Node
 from amdllm.planning.software import TESTED, disagreements, software_problems
-from amdllm.problems import Problem, error, warning
+from amdllm.problems import Problem, counted, error, warning
 
 GPU_LIBRARIES = ("aiter", "flashinfer", "sglang")
 

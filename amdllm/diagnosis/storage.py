@@ -7,9 +7,9 @@ from pathlib import Path
 
 from amdllm.cluster.sharing import blind_nodes
 from amdllm.diagnosis.examination import Examined
-from amdllm.diagnosis.report import Check, counted
+from amdllm.diagnosis.report import Check
 from amdllm.hardware.node import Node
-from amdllm.problems import Refusal, error, reading_fault, warning
+from amdllm.problems import Refusal, counted, error, reading_fault, warning
 
 SHARED_MEMORY_GIB_A_GPU = 1  # For RCCL's and vLLM's buffers. Docker's default is 64 MiB in all.
 

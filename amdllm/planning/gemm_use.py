@@ -11,7 +11,7 @@ from amdllm.planning.draft import ROLLOUT, Draft
 from amdllm.planning.environment import Environment
 from amdllm.planning.experts import rollout_config
 from amdllm.planning.site import Site
-from amdllm.problems import Refusal, error, warning
+from amdllm.problems import Refusal, counted, error, warning
 from amdllm.tuned.gemm.layers import linear_layers
 from amdllm.tuned.gemm.table import AITER, EVERY_LOOKUP, TUNABLEOP, VERBOSITY, GemmTable, routing_for, variables_for
 from amdllm.tuned.gemm.tunableop import read_validators
@@ -67,7 +67,7 @@ def check_table(draft: Draft, site: Site, table: GemmTable, ranks: int, key: str
     with suppress(Refusal):  # Not every model's layers can be derived, and then its log tells.
         layers = {(layer.n, layer.k) for layer in linear_layers(rollout_config(draft), ranks, "", "")}
         if table.shapes and layers.isdisjoint((shape.n, shape.k) for shape in table.shapes):
-            message = f"No tuned GEMM has the sizes of a layer of this model on {ranks} GPU{'s' * (ranks > 1)}."
+            message = f"No tuned GEMM has the sizes of a layer of this model on {counted(ranks, 'GPU')}."
             draft.problems.append(warning(message, key, fix=retune))
 
 

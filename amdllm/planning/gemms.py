@@ -22,7 +22,7 @@ from amdllm.planning.workers import (
     tensor_ranks,
     worker_environment,
 )
-from amdllm.problems import Refusal, refusal, warning
+from amdllm.problems import Refusal, counted, refusal, warning
 from amdllm.tuned.gemm.layers import GRAPH_SIZES, linear_layers, model_calls
 from amdllm.tuned.gemm.reading import take_census
 from amdllm.tuned.gemm.selection import Selection, padded_for_aiter, padded_to_graphs, select_linear
@@ -65,7 +65,7 @@ def plan_gemms(job: Job, nodes: Sequence[Node], shell: Mapping[str, str] = os.en
         site = settle_site(draft, nodes, shell, dry, WITHOUT_A_GPU)
         ranks, sizes = tensor_ranks(draft), _graph_sizes(draft)
         selection = _from_logs(draft, logs, sizes, has_model) if logs else _from_model(draft, ranks, sizes)
-        source = ", ".join(logs) or f"the model's layers on {ranks} GPU{'s' * (ranks > 1)}"
+        source = ", ".join(logs) or f"the model's layers on {counted(ranks, 'GPU')}"
         if not selection.calls:
             reasons = "".join(f" {count:,} {reason}." for reason, count in selection.left_out.items())
             fix = "give a log of a model with 16-bit linear layers"

@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 
 from amdllm.planning.fitting.plan import FittingPlan
+from amdllm.problems import counted
 from amdllm.runs.events import Metrics
 from amdllm.runs.fitting import FittingRun
 from amdllm.runs.progress import Progress
@@ -22,7 +23,7 @@ def print_fitting_plan(console: Console, plan: FittingPlan) -> None:
     )
     passes = f"{arguments.gradient_accumulation_steps} x {arguments.per_device_train_batch_size} on each worker"
     lines = {
-        "train": f"{'SFT of' if is_sft else 'a reward model from'} {plan.model}, {plan.steps:,} steps",
+        "train": f"{'SFT of' if is_sft else 'a reward model from'} {plan.model}, {counted(plan.steps, 'step')}",
         "step": f"{config.fit.batch_size} {unit}: {passes}",
         "data": "; ".join([counts, *rows.notes]),
         **({"loss": f"on the assistant's tokens, up to {plan.stop}"} if is_sft else {}),

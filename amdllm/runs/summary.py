@@ -13,7 +13,7 @@ from amdllm.planning.datasets import TRAIN, Dataset
 from amdllm.planning.memory.estimate import GIB
 from amdllm.planning.memory.fit import Memory
 from amdllm.planning.plan import Plan
-from amdllm.problems import Problem
+from amdllm.problems import Problem, counted
 from amdllm.runs.folder import RunFolder
 from amdllm.runs.metrics import REWARD
 from amdllm.runs.training import TrainingRun
@@ -27,7 +27,7 @@ def print_plan(console: Console, plan: Plan) -> None:
     site = plan.site
     ranks = f"{trainer.nnodes} x {trainer.n_gpus_per_node} {'rank' if site.platform == 'cpu' else 'GPU'}"
     steps = trainer.total_training_steps
-    length = f"{steps} steps" if steps else f"{trainer.total_epochs} epochs"
+    length = counted(steps, "step") if steps else counted(trainer.total_epochs, "epoch")
     algorithm = plan.config.algorithm.adv_estimator
     lines = {
         "train": f"{'PPO' if algorithm == 'gae' else algorithm.upper()} on {plan.model}, {length}",

@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 from statistics import geometric_mean
 
+from amdllm.problems import counted
 from amdllm.runs.bar import Bar
 from amdllm.runs.tuning import TuningRun
 from amdllm.tuning.journal import Journal
@@ -23,7 +24,7 @@ class Progress:
         self._sessions, self._start_s = sessions, time.monotonic()
         for session in sessions:
             pool = session.pool
-            source = "recorded timings" if self._run.plan.recording else f"{pool.gpus} GPU{'s' * (pool.gpus > 1)}"
+            source = "recorded timings" if self._run.plan.recording else counted(pool.gpus, "GPU")
             self._bar.console.print(
                 f"{pool.briefing.stack.device_name}: {source}, {len(session.search.space):,} configs"
             )

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from amdllm.cluster.connection import connected
 from amdllm.planning.gemms import GemmPlan
-from amdllm.problems import RunFailure
+from amdllm.problems import RunFailure, counted
 from amdllm.runs.bar import Bar
 from amdllm.runs.tuning import KernelRun
 from amdllm.tuned.gemm.ranking import ranked
@@ -61,7 +61,7 @@ async def _tune(plan: GemmPlan, run: KernelRun, bar: Bar, workers: Workers) -> d
 
 def _introduce(bar: Bar, briefing: GemmBriefing, gpus: int, session: GemmSession) -> None:
     stack = briefing.stack
-    bar.console.print(f"{stack.device_name}: {gpus} GPU{'s' * (gpus > 1)}, through {stack.library}")
+    bar.console.print(f"{stack.device_name}: {counted(gpus, 'GPU')}, through {stack.library}")
     if session.results:
         bar.console.print(f"resumed after {len(session.results):,} shapes")
     if session.stale:
