@@ -21,11 +21,13 @@ def partial_copy(model: str) -> Path | None:
     """With the hub offline, its client refuses a cached model that lacks any file at all, even its README."""
     if "://" in model or model.startswith("builtin:") or os.access(model, os.F_OK):
         return None
-    from huggingface_hub import constants, errors, snapshot_download
+    import huggingface_hub
+    from huggingface_hub import constants, errors
 
+    if not constants.HF_HUB_OFFLINE:
+        return None
     try:
-        if constants.HF_HUB_OFFLINE:
-            snapshot_download(model, local_files_only=True)
+        huggingface_hub.snapshot_download(model, local_files_only=True)  # Its module loads only here.
     except (errors.LocalEntryNotFoundError, errors.HFValidationError) as cause:
         return Path(cause.snapshot_path) if hasattr(cause, "snapshot_path") else None
     return None
