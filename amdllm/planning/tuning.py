@@ -11,7 +11,7 @@ from amdllm.planning.delivery import KEY, Delivery, check_fit
 from amdllm.planning.draft import POLICY_PATH, ROLLOUT, Draft, refusing_bad_values
 from amdllm.planning.experts import moe_shape, rollout_layout
 from amdllm.planning.gemm_use import check_table
-from amdllm.planning.models import assign_models
+from amdllm.planning.models import assign_models, use_partial_copies
 from amdllm.planning.paths import expanded, place_run
 from amdllm.planning.site import Site
 from amdllm.planning.workers import (
@@ -83,6 +83,7 @@ def _plan_engines(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str],
     shape = moe_shape(draft, draft[POLICY_PATH], ranks, expert_parallel) if files.tables else None
     if not site:
         raise refusal("vLLM needs a GPU, and none is in reach.", "platform", fix=elsewhere)
+    use_partial_copies(draft, site)
     env, start_env = worker_environment(draft, site, shell)
     if shape:
         _warn_of_marlin(draft, site, shape)

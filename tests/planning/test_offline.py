@@ -8,7 +8,9 @@ from huggingface_hub import constants, errors, snapshot_download
 
 from amdllm.models.overlay import local_folder
 from amdllm.planning.serving import plan_serving
-from tests.support.inputs import described_model
+from amdllm.planning.tuning import plan_ab
+from tests.support.experts import write_config
+from tests.support.inputs import MODELS, described_model
 from tests.support.plans import DATA, cluster, composed, node, plan
 
 NAME, COMMIT = "owner/model", "a" * 40
@@ -42,6 +44,15 @@ def test_vllm_is_given_its_folder(snapshot):
     assert policy_path() == str(snapshot) and local_folder(NAME) == snapshot
     engine = plan_serving(composed(f"model={NAME}", needs_verl=False), [node()], {}).engine
     assert (engine.model, engine.name) == (str(snapshot), NAME)
+
+
+def test_the_engines_of_an_ab_are_given_it_too(snapshot, tmp_path):
+    write_config(snapshot, **MODELS["Qwen3-30B-A3B"])
+    (files := tmp_path / "tuned/configs").mkdir(parents=True)
+    (files / "E=128,N=768,device_name=AMD_Instinct_MI300X.json").write_text('{"1": {"BLOCK_SIZE_M": 16}}')
+    job = composed(f"model={NAME}", f"tuning_run={files.parent}", needs_verl=False)
+    planned, _ = plan_ab(job, [node(versions={"triton": "3.7.0"})], {})
+    assert planned.model == str(snapshot) and not planned.problems
 
 
 def test_it_keeps_its_name_on_a_cluster_and_once_it_is_whole(snapshot):
