@@ -59,6 +59,7 @@ def best(setting: Setting, workload: Workload, choice: str, further: Sequence[st
     """
     start = """
         data.dataloader_num_workers=0 reward.num_workers=4 transfer_queue.backend.SimpleStorage.num_data_storage_units=4
+        ++A.rollout.engine_kwargs.vllm.distributed_executor_backend=uni
     """
     options = [STOCK_OPTIONS[name] for name in choice.split("+")]
     own = [*best_batching(setting), generation, training, start, *options]

@@ -28,6 +28,7 @@ def test_verl_accepts_the_best_settings(gib, name, choice):
     assert config.actor.optim.override_optimizer_config == {"fused": True}
     assert config.rollout.free_cache_engine == (gib < 100)
     assert config.actor.ppo_max_token_len_per_gpu >= 8192
+    assert config.rollout.engine_kwargs.vllm.distributed_executor_backend == "uni"
 
 
 def test_every_setting_of_the_job_is_the_same_in_the_stock_arms():
