@@ -10,7 +10,8 @@ stand_in/.
 
 A step is timed from outside, between two lines of verl's file logger. The first step ends start-up, and the rest give
 throughput. Each side has compile caches of its own, empty at its first start. ARM:warm starts an arm again, for one
-step. MFU counts every token of the batch, including those that amdllm does not compute.
+step. MFU counts every token of the batch, including those that amdllm does not compute. Until the first step ends,
+each side's processes are looked at twice a second, for --starts.
 
 Each step goes to the journal as it ends. An arm that it holds for this machine, these settings and this code is not
 run again. A ratio takes amdllm's latest run and the baseline's fastest, and only from one machine.
@@ -22,7 +23,7 @@ from pathlib import Path
 
 from benchmarks.step import arms, journal
 from benchmarks.step.ratios import all_ratios
-from benchmarks.step.report import print_report, write_results
+from benchmarks.step.report import print_report, print_starts, write_results
 from benchmarks.step.running import Arm, cache_state, read_packages_once, recorded_words, run_arm
 from benchmarks.step.setting import Machine, Setting, shared_arguments
 
@@ -73,6 +74,7 @@ if __name__ == "__main__":
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=USUAL, help="with none, it only reports")
     parser.add_argument("--best", type=arms.stock_choice, default=arms.likely_best(), help="as engine.py finds it")
     parser.add_argument("--again", action="store_true", help="run the arms even if the journal holds them")
+    parser.add_argument("--starts", action="store_true", help="also show which processes were busy when in each start")
     parser.add_argument("--journal", type=Path, help="by default in FOLDER")
     parser.add_argument("--results", type=Path, help="by default benchmarks/results/step.json, and in FOLDER for --cpu")
     given = parser.parse_args()
@@ -85,5 +87,7 @@ if __name__ == "__main__":
     finally:
         runs = journal.read(journal_file)
         ratios = all_ratios(runs)
+        if given.starts:
+            print_starts(runs)
         print_report(runs, ratios)
         write_results(results, ratios)

@@ -5,6 +5,8 @@ import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from benchmarks.step.timeline import Stretch
+
 
 @dataclass(frozen=True)
 class Step:
@@ -15,6 +17,7 @@ class Step:
     phases_s: dict[str, float]
     update_mfu: float | None
     peak_gib: float | None  # On the whole device, so far.
+    timeline: tuple[Stretch, ...] = ()  # Of the start, which the first step ends.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ def read(journal: Path) -> list[Run]:
             fields = json.loads(line)
         except json.JSONDecodeError:
             continue
-        step = Step(**fields.pop("steps")[0])
+        (saved,) = fields.pop("steps")
+        step = Step(**saved | {"timeline": tuple(Stretch(**stretch) for stretch in saved.get("timeline", ()))})
         runs.setdefault((fields["began"], fields["machine"], fields["arm"]), Run(**fields)).steps.append(step)
     return [runs[key] for key in sorted(runs)]

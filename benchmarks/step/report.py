@@ -29,6 +29,16 @@ def print_report(runs: list[Run], ratios: dict[str, Ratio | Incomparable]) -> No
         print(f"{name:<13}{_describe(ratio) if isinstance(ratio, Ratio) else ratio}")
 
 
+def print_starts(runs: list[Run]) -> None:
+    for run in runs:
+        print(f"\n{run.arm}, {run.caches}, {run.hardware}: step 1 ended at {run.steps[0].ended_s:.1f} s")
+        print(f"{'from':>7}{'to':>7}{'CPU s':>7}  busy")
+        for stretch in run.steps[0].timeline:
+            count = f"{stretch.processes} x " * (stretch.processes > 1)
+            times = "".join(f"{seconds:>7.1f}" for seconds in (stretch.began_s, stretch.ended_s, stretch.cpu_s))
+            print(f"{times}  {count}{stretch.kind} {stretch.doing}".rstrip())
+
+
 def write_results(file: Path, ratios: dict[str, Ratio | Incomparable]) -> None:
     """A ratio that is not measured is null. With none measured, nothing is written."""
     if not (measured := {name: ratio for name, ratio in ratios.items() if isinstance(ratio, Ratio)}):

@@ -15,6 +15,7 @@ from benchmarks.device_memory import SAMPLE_EVERY_S, MemoryTrace, planned_memory
 from benchmarks.step import arms, journal
 from benchmarks.step.journal import Run, Step
 from benchmarks.step.setting import Setting, digest
+from benchmarks.step.timeline import Timeline
 
 PHASES = ("gen", "old_log_prob", "ref", "adv", "update_actor", "update_weights")
 RELEASE_S, LOG_LINES = 20, 40
@@ -83,8 +84,11 @@ def run_arm(setting: Setting, arm: Arm, steps: int, journal_file: Path, command:
     trace = None if setting.on_cpu else MemoryTrace()
     with ending_descendants():
         began, process = time.monotonic(), _start(setting, arm, folder)
+        timeline = Timeline(process.pid, began)
         for number, metrics in _logged_steps(process, folder, trace):
             step = _step(number, time.monotonic() - began, metrics, trace)
+            if number == 1:
+                step = replace(step, timeline=tuple(timeline.stop()))
             estimate = planned_memory(folder / "run") if arm.side == "amdllm" else None
             journal.append(journal_file, replace(run, estimate=estimate), step)
             _mark(setting, arm).touch()
