@@ -86,7 +86,7 @@ test-modes: install install-vllm
 test-verl-next: install-verl-next install-vllm
 	$(WITH_NEXT_VERL) -m 'not long and not chaos' tests/test_*.py \
 	  $(addprefix tests/,benchmarks config data end_to_end exporting modes planning rewards runs sweeping training)
-	$(WITH_NEXT_VERL) -m long tests/training
+	$(WITH_NEXT_VERL) -m long tests/training tests/end_to_end/test_ray_job.py
 	$(subst .venv-vllm,.venv-vllm:$(CURDIR)/.venv-verl,$(WITH_VLLM)) -m modes tests/contract/compiled
 
 # In the environment that has the GPU's torch, Triton and vLLM, such as AMD's image. Nothing is installed.

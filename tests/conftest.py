@@ -1,8 +1,10 @@
 """`pytest` runs on the CPU, with Triton interpreted. `pytest --gpu` runs the tests that take `device` on the card."""
 
 import os
+from functools import cache
 from importlib.metadata import version
 
+import omegaconf.base
 import pytest
 
 from amdllm.config.schema import TunedPath
@@ -20,6 +22,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if (wanted := config.getoption("--verl")) and version("verl") != wanted:
         raise pytest.UsageError(f"This Python finds verl {version('verl')}, not {wanted}.")
+    omegaconf.base.parse = cache(omegaconf.base.parse)  # A sixth of each plan is parsing the same interpolations.
     os.environ["AMDLLM_CACHE"] = str(scratch() / "cache")
     SHELL.update(os.environ)
     os.environ["AMDLLM_TUNED_PATH"] = ",".join(wanted_parts(vars(TunedPath())))

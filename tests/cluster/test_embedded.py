@@ -26,7 +26,7 @@ with embedded(OmegaConf.create({{"ray_kwargs": {{"ray_init": {{"include_dashboar
 @needs_loopback_only
 @pytest.mark.parametrize(
     ("script", "asks"),
-    [(PLAIN, True), (OURS.format(False), False), (OURS.format(True), False)],
+    [(PLAIN, True), (OURS.format(False), False), pytest.param(OURS.format(True), False, marks=pytest.mark.long)],
     ids=["plain Ray", "embedded", "embedded with its dashboard"],
 )
 def test_only_plain_ray_tries_to_ask_who_hosts_it(script, asks, tmp_path):

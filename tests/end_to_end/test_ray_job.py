@@ -19,7 +19,8 @@ from amdllm.planning.draft import MODEL, ROLLOUT
 from tests.support.commands import SHELL, Run, command, log_tail, run
 from tests.support.isolation import Watch, needs_loopback_only
 
-pytestmark = needs_loopback_only  # A cluster that `ray start` makes asks cloud metadata services who hosts it.
+# A cluster that `ray start` makes asks cloud metadata services who hosts it.
+pytestmark = [pytest.mark.long, needs_loopback_only]
 
 RAY = Path(sys.executable).with_name("ray")
 ADDRESS, DASHBOARD = "127.0.0.1:26379", "http://127.0.0.1:28265"

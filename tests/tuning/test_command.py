@@ -25,6 +25,7 @@ def lines_of(folder):
     return (folder / "trials.jsonl").read_text().splitlines() if (folder / "trials.jsonl").exists() else []
 
 
+@pytest.mark.long
 def test_a_replay_is_repeatable_and_writes_the_whole_ladder(tmp_path):
     content = recording()
     content["default_us"]["16"] = 1.0
