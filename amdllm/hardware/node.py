@@ -15,7 +15,7 @@ from amdllm.hardware.devices import find_gpus
 from amdllm.hardware.variables import shared_variables
 
 PACKAGES = (
-    "torch", "triton", "transformers", "accelerate", "ray", "verl", "vllm", "sglang", "flash_attn", "amdsmi",
+    "torch", "triton", "transformers", "accelerate", "peft", "ray", "verl", "vllm", "sglang", "flash_attn", "amdsmi",
     "tensorizer",
 )  # fmt: skip
 OTHER_NAMES = {"aiter": "amd-aiter"}  # On PyPI, aiter is an unrelated package.

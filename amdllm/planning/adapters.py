@@ -1,6 +1,6 @@
 """LoRA, which each of verl's engines reads from keys of its own."""
 
-from amdllm.config.workarounds import load_workarounds
+from amdllm.config.workarounds import load_workarounds, version_is_in
 from amdllm.planning.draft import ACTOR, MODEL, ROLLOUT, Draft
 from amdllm.planning.site import Site
 from amdllm.problems import error
@@ -39,6 +39,8 @@ def _why_only_merged(draft: Draft, site: Site) -> str | None:
         return "On a CPU the rollout takes only an adapter that is merged."
     if draft[f"{ROLLOUT}.name"] == "sglang" and not draft.is_given(MERGE):
         return "verl's manual asks for a merged adapter with SGLang."
+    if draft[f"{ACTOR}.strategy"] == "fsdp" and version_is_in(site.nodes[0].versions.get("peft"), "==0.21.*"):
+        return "Under FSDP1, peft 0.21 finds no adapter for verl to send. 0.20 and 0.22 do."
     for entry in load_workarounds():
         if entry.settings.get(MERGE) and entry.applies(draft.config, site.nodes[0].versions, {}):
             return f"{entry.reason} (workarounds.{entry.name})"

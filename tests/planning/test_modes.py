@@ -73,6 +73,9 @@ def test_dapos_penalty_follows_the_length_of_the_answers():
         ({"verl": "0.9.0", "vllm": "0.27.0"}, ["workarounds.merged_lora=false"], False),
         ({"verl": "0.9.0", "vllm": "0.24.0"}, [], False),
         ({"verl": "0.9.1", "vllm": "0.27.0"}, [], False),
+        ({"verl": "0.9.1", "vllm": "0.27.0", "peft": "0.21.3"}, [], True),
+        ({"verl": "0.9.1", "vllm": "0.27.0", "peft": "0.21.3"}, ["actor_rollout_ref.actor.strategy=fsdp2"], False),
+        ({"verl": "0.9.1", "vllm": "0.27.0", "peft": "0.22.0"}, [], False),
         ({"verl": "0.9.1", "sglang": "0.5.19"}, ["+mode=sglang"], True),
     ],
 )
