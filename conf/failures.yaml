@@ -35,3 +35,6 @@
   cause: A worker lost its link to another.
   remedy: if it comes back, run `amdllm doctor`
   may_pass: true
+- pattern: vLLM could not take the trainer's weights
+  cause: vLLM failed while it loaded the trainer's weights.
+  remedy: look in the log for the engine's first error; with LoRA, try actor_rollout_ref.model.lora.merge=true

@@ -119,7 +119,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     _divide_work(draft, site, sizes, training_rows(draft, datasets), shell)
 
     env, delivery, workarounds = _plan_environment(draft, site, run_dir, shell)
-    memory = plan_memory(draft, site, sizes)
+    memory = plan_memory(draft, site, sizes, env)
     reward = rewards.plan_reward(draft, scorer, datasets, env.of_the_user(), reach)
     start_env = ray_start_env(draft, site, workarounds)
     models.use_partial_copies(draft, site)

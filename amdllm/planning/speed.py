@@ -9,6 +9,7 @@ from amdllm.planning.environment import Environment
 from amdllm.planning.parallel import TP
 
 KEEP_COMPILED, FINAL_ONLY = "AMDLLM_VLLM_COMPILE_CACHE", "AMDLLM_VLLM_FINAL_ONLY"
+NO_HOLD = "AMDLLM_VLLM_NO_HOLD"
 EXECUTOR = f"{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend"
 SEQUENCES, GRAPHS = f"{ROLLOUT}.max_num_seqs", f"{ROLLOUT}.cudagraph_capture_sizes"
 # Up to 512 they are among vLLM's own sizes, for which GEMMs are tuned.

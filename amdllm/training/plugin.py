@@ -9,6 +9,7 @@ import ray
 from amdllm.cluster.connection import meeting_file
 from amdllm.cluster.stacks import offer_stacks
 from amdllm.hardware.masks import settle_masks_if_planned
+from amdllm.training.quick import standby
 
 on_cpu = os.environ.get("VERL_PLATFORM") == "cpu"
 # vLLM's child processes load verl too, but are no Ray workers.
@@ -23,6 +24,7 @@ logging.getLogger("verl.utils.tokenizer.continuous_token_wiring").addFilter(
 
 if in_ray_worker:
     settle_masks_if_planned(os.environ)
+    standby.start_if_requested()
 
 if in_training_worker and (url := meeting_file(os.environ["MASTER_PORT"])):
     os.environ.setdefault("DIST_INIT_METHOD", url)

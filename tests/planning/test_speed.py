@@ -1,7 +1,8 @@
 import pytest
 
-from amdllm.planning.speed import EXECUTOR, FINAL_ONLY, KEEP_COMPILED
-from tests.support.plans import node, qwen_plan, spelt_out
+from amdllm.planning.memory.beside import CACHE
+from amdllm.planning.speed import EXECUTOR, FINAL_ONLY, KEEP_COMPILED, NO_HOLD
+from tests.support.plans import BASE, node, plan, qwen_plan, spelt_out
 
 TP = "actor_rollout_ref.rollout.tensor_model_parallel_size"
 
@@ -58,3 +59,26 @@ def test_a_server_has_places_and_graphs_for_its_share_of_a_step(words, places, l
 def test_a_gpu_gets_an_agent_worker_for_every_two_cores(words, agents):
     planned = qwen_plan(*words, nodes=[node(gpus=1, cores=16)])
     assert planned.config.actor_rollout_ref.rollout.agent.num_workers == agents
+
+
+def test_vllm_is_told_the_cache_of_the_estimate_and_does_not_wait():
+    planned = plan(*BASE)
+    (cache,) = (derived.value for derived in planned.derived if derived.key == CACHE)
+    assert cache == planned.memory.phases["generate"]["kv_cache"] and NO_HOLD in planned.env
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "rollout.gpu_memory_utilization=0.5",
+        f"+{CACHE}=1000000000",
+        "+rollout.engine_kwargs.vllm.cpu_offload_gb=1",
+        "memory.gpu_gib=80",  # A rank holds the whole model while it loads.
+        "memory.check=false",
+        "tuned_path.quick_start=false",
+    ],
+)
+def test_otherwise_vllm_waits_for_the_ranks_and_measures_its_room(words):
+    planned = plan(*BASE, *spelt_out(words))
+    assert not planned.is_broken
+    assert CACHE not in [derived.key for derived in planned.derived] and NO_HOLD not in planned.env

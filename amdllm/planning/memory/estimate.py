@@ -93,6 +93,17 @@ def rollout_bytes(load: Load, settings: Settings, cached_tokens: int) -> int:
     return rollout.weights + rollout.working + cache
 
 
+def cache_bytes(load: Load, settings: Settings) -> int:
+    return _Rollout(load, settings).cache
+
+
+def loading_bytes(load: Load, settings: Settings) -> int:
+    """At most, with vLLM there: a rank may hold each model whole before it is sharded, and one of them twice."""
+    engines = (_Engine(role, size, load, settings) for role, size in load.sizes.items())
+    models = [engine.parameters * engine.stored_bytes for engine in engines]
+    return sum(models) + max(models) + sum(_Rollout(load, settings).parts().values()) + RUNTIME_BYTES
+
+
 def bytes_of(dtype: Any) -> int:
     return 4 if str(dtype) in ("fp32", "float32", "float", "32") else 2
 

@@ -9,8 +9,10 @@ from amdllm.models.size import ModelSize
 from amdllm.planning import parallel
 from amdllm.planning.batches import is_dynamic, passes, samples_in_pass, share_of
 from amdllm.planning.draft import ACTOR, GPUS, JUDGE, MODEL, NODES, Draft
+from amdllm.planning.environment import Environment
 from amdllm.planning.lengths import longest_sequence, sequence_shards
 from amdllm.planning.memory.awake import staying_awake
+from amdllm.planning.memory.beside import start_beside_the_ranks
 from amdllm.planning.memory.estimate import GIB, MODELS, Load, Parts, Settings, cache_shortfall, estimate
 from amdllm.planning.memory.judge import place_judge
 from amdllm.planning.memory.search import REFERENCE_OFFLOAD, Changes, Search, changed, fits
@@ -40,7 +42,7 @@ class Memory:
         return {"gpu_gib": gib(self.gpu_bytes), "peak_gib": gib(self.peak[0]), "phases_gib": phases}
 
 
-def plan_memory(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Memory | None:
+def plan_memory(draft: Draft, site: Site, sizes: dict[str, ModelSize], env: Environment) -> Memory | None:
     if site.platform == "cpu":
         return None
     gpu_bytes = int(draft["memory.gpu_gib"] * GIB) if draft["memory.gpu_gib"] else site.gpu_bytes
@@ -53,6 +55,7 @@ def plan_memory(draft: Draft, site: Site, sizes: dict[str, ModelSize]) -> Memory
         return None
     if draft["memory.check"]:
         _fit(draft, load)
+        start_beside_the_ranks(draft, load, env)
     return Memory(load.gpu_bytes, estimate(load, cache(draft.__getitem__)))
 
 

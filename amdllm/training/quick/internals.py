@@ -1,8 +1,9 @@
-"""Every use of a private part of verl or TransferQueue here. tests/training/quick/ fails when one changes."""
+"""Every use of a private part of verl, vLLM or TransferQueue here. tests/training/quick/ fails when one changes."""
 
 import asyncio
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import psutil
 import ray
 
 from amdllm.training.quick.places import Place
+from amdllm.training.quick.standby import Standby
 
 
 def replica_loader(name: str) -> Callable[[], type]:
@@ -31,6 +33,29 @@ class ChoosingWorkerExtension:
         if chosen := self.worker_extension:
             return f"{chosen.__module__}.{chosen.__name__}"
         return super()._get_worker_extension_cls()  # type: ignore[misc]
+
+
+@contextmanager
+def engine_in(standby: Standby) -> Iterator[None]:
+    """vLLM makes its engine's process with a multiprocessing context, which it asks one function for."""
+    from vllm.v1.engine import utils
+
+    get_context, is_taken = utils.get_mp_context, False
+
+    def make_process(**arguments: Any) -> Any:
+        nonlocal is_taken
+        context = get_context()  # It also completes the environment.
+        if is_taken or not standby.is_fit():
+            return context.Process(**arguments)
+        is_taken = True
+        return standby.assign(**arguments)
+
+    try:
+        with mock.patch.object(utils, "get_mp_context", lambda: SimpleNamespace(Process=make_process)):
+            yield
+    finally:
+        if not is_taken:
+            standby.dismiss()
 
 
 class LoadingWithServers:

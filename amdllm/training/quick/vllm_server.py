@@ -4,33 +4,52 @@ import os
 import sys
 import threading
 import time
+import traceback
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import ray
+from verl.utils.device import get_visible_devices_keyword
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 from vllm.sampling_params import RequestOutputKind
 
 from amdllm.config.tuned_path import is_wanted
 from amdllm.planning.cache import cache_root
-from amdllm.planning.speed import FINAL_ONLY, KEEP_COMPILED
+from amdllm.planning.speed import FINAL_ONLY, KEEP_COMPILED, NO_HOLD
+from amdllm.training.quick import standby
 from amdllm.training.quick.compile_cache import CompileCache
 from amdllm.training.quick.hold import LOOK_EVERY_S, begin_hold
-from amdllm.training.quick.internals import ChoosingWorkerExtension, PlacedRank
+from amdllm.training.quick.internals import ChoosingWorkerExtension, PlacedRank, engine_in
 from amdllm.training.quick.vllm_worker import HOLD_VARIABLE, WaitingExtension
+
+NEED_A_SPAWN = {"numa_bind", "mm_tensor_ipc"}  # The one wraps the new process, and the other hands it a queue.
 
 
 class Server(ChoosingWorkerExtension, vLLMHttpServer):
     async def launch_server(self, *args: Any, **kwargs: Any) -> None:
         self.compile_cache = _claim_compile_cache() if os.environ.get(KEEP_COMPILED) == "1" else None
-        if ranks := [rank.actor for rank in self.workers if isinstance(rank, PlacedRank)]:
+        ranks = [rank.actor for rank in self.workers if isinstance(rank, PlacedRank)]
+        if ranks and os.environ.get(NO_HOLD) != "1":
             hold = begin_hold()
             os.environ[HOLD_VARIABLE], self.worker_extension = str(hold), WaitingExtension
             # vLLM's start blocks the event loop.
             threading.Thread(target=_end_hold_when_loaded, args=(hold, ranks), daemon=True).start()
-        await super().launch_server(*args, **kwargs)
+        with engine_in(waiting) if (waiting := standby.claim()) else nullcontext():
+            await super().launch_server(*args, **kwargs)
         if self.compile_cache and self.node_rank == 0:  # On a replica's other nodes, the start is still under way.
             self.compile_cache.mark_sound()
+
+    async def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await super().collective_rpc(method, *args, **kwargs)
+        except Exception:
+            if method != "update_weights_from_ipc":
+                raise
+            # The rank that sends them waits on a socket, and would never see the exception. A death is noticed.
+            print(f"{traceback.format_exc()}vLLM could not take the trainer's weights.", file=sys.stderr, flush=True)
+            os._exit(1)
 
     async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if is_wanted("quick_steps"):
@@ -41,7 +60,21 @@ class Server(ChoosingWorkerExtension, vLLMHttpServer):
 class Replica(vLLMReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.server_class = ray.remote(Server)
+        options = (self.config.engine_kwargs or {}).get("vllm") or {}
+        has_one_engine = self.nnodes == 1 and self.config.data_parallel_size == 1
+        may_stand_by = is_wanted("quick_start") and has_one_engine and NEED_A_SPAWN.isdisjoint(options)
+        self.server_class = SimpleNamespace(options=_with_a_standby) if may_stand_by else ray.remote(Server)
+
+
+def _with_a_standby(*, runtime_env: dict[str, Any], **options: Any) -> Any:
+    """A server is told its GPUs only after its imports, and its standby must know them before."""
+
+    def remote(**arguments: Any) -> Any:
+        request = {standby.REQUEST: f"{get_visible_devices_keyword()}={arguments['cuda_visible_devices']}"}
+        env = runtime_env | {"env_vars": runtime_env["env_vars"] | request}
+        return ray.remote(Server).options(runtime_env=env, **options).remote(**arguments)
+
+    return SimpleNamespace(remote=remote)
 
 
 def only_ids(sampling_params: dict[str, Any], only_final: bool) -> dict[str, Any]:

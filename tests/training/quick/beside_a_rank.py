@@ -6,6 +6,7 @@ vLLM's server, scheduler and executor are the real ones, and its worker is the w
 import asyncio
 import json
 import os
+import re
 import sys
 import time
 from contextlib import suppress
@@ -16,8 +17,8 @@ import psutil
 import ray
 from verl.workers.rollout.llm_server import LLMServerManager
 
-from amdllm.cluster import stacks
 from amdllm.cluster.connection import embedded
+from amdllm.planning.cache import cache_root
 from amdllm.training.quick import internals
 from amdllm.training.quick.places import place_of_this_process
 from amdllm.training.quick.start import register_vllm_server
@@ -29,7 +30,7 @@ SETTINGS = """
     +rollout.enable_sleep_mode=false rollout.free_cache_engine=false rollout.dtype=float16 rollout.enforce_eager=true
     +ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=16 memory.check=false +mode=async
 """
-HELD_S = 5
+HELD_S = 20  # From the server's launch, which takes a lock on its cache.
 
 
 class Rank:
@@ -40,14 +41,20 @@ class Rank:
         self.worker_dict["policy"].rollout = "an adapter"
 
 
-def has_loaded_its_extension():
-    """Importing it loads verl and so our plugin, which opens a file for stacks."""
+def find_engine():
     for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error, OSError):
-            files = [os.path.realpath(descriptor) for descriptor in Path(f"/proc/{process.pid}/fd").iterdir()]
-            if "spawn_main" in str(process.cmdline()) and any(stacks.NAME in file for file in files):
-                return True
-    return False
+        with suppress(psutil.Error):
+            if re.search("EngineCore|spawn_main", str(process.cmdline())):
+                return process
+    return None
+
+
+async def dies_of_bad_weights(server):
+    with suppress(ray.exceptions.RayActorError):
+        await server.collective_rpc.remote("update_weights_from_ipc", kwargs={"no_such_argument": 1})
+        return False
+    await asyncio.sleep(2)  # For its last words to reach this process.
+    return True
 
 
 async def observe(config):
@@ -56,7 +63,7 @@ async def observe(config):
     manager = LLMServerManager(config=config, worker_group=SimpleNamespace(workers=[rank], world_size=1))
     await internals.start_empty_balancer(manager)
     client, start = manager.get_client(), asyncio.create_task(internals.start_servers(manager, [place]))
-    while not (start.done() or has_loaded_its_extension()):
+    while not (start.done() or any(cache_root().glob("vllm/*/0.lock"))):
         await asyncio.sleep(1)
     await asyncio.wait([start], timeout=HELD_S)
     released_at = time.time()
@@ -80,6 +87,9 @@ async def observe(config):
         "executor": executor,
         "env": {name: value for name, value in env.items() if name.startswith("VLLM_")},
         "has_its_rank": manager.get_replicas()[0].workers == [rank],
+        "engine_began_at": find_engine().create_time(),
+        "launched_at": await server.__ray_call__.remote(lambda s: os.fstat(s.compile_cache.lock.fileno()).st_mtime),
+        "dies_of_bad_weights": await dies_of_bad_weights(server),
     }
 
 

@@ -53,6 +53,12 @@ def test_the_extension_of_vllms_workers():
     assert '"worker_extension_cls": self._get_worker_extension_cls()' in VLLM_SERVER
 
 
+def test_a_server_is_made_with_its_variables_and_its_mask():
+    (options, arguments), *_ = re.findall(r"server_class\.options\((.*?)\)\.remote\((.*?)\)", VLLM_SERVER, re.DOTALL)
+    assert 'runtime_env={"env_vars": env_vars}' in options and "cuda_visible_devices=" in arguments
+    assert "os.environ[get_visible_devices_keyword()] = cuda_visible_devices" in VLLM_SERVER
+
+
 def test_the_agents_use_hydra_only_to_make_a_loop():
     source = inspect.getsource(importlib.import_module("verl.experimental.agent_loop.agent_loop"))
     assert re.findall(r"(hydra\.[\w.]+)\(\s*(\w+)=", source) == [("hydra.utils.instantiate", "config")]

@@ -45,3 +45,12 @@ def test_vllm_has_a_cache_of_its_own(seen):
     (mark,) = seen["cache"].glob("vllm/*/0/sound")
     assert seen["env"]["VLLM_CACHE_ROOT"] == str(mark.parent)
     assert seen["env"]["VLLM_DISABLE_COMPILE_CACHE"] == "0"
+
+
+def test_the_engine_is_the_process_that_stood_by(seen):
+    assert seen["engine_began_at"] < seen["launched_at"] - 1
+
+
+def test_a_server_that_cannot_take_the_weights_ends_and_says_why(seen):
+    assert seen["dies_of_bad_weights"]
+    assert "no_such_argument" in seen["log"] and "vLLM could not take the trainer's weights" in seen["log"]

@@ -1,0 +1,28 @@
+"""Let vLLM take its memory while the ranks load their models. To measure its own room, it would have to wait."""
+
+from amdllm.config.tuned_path import wanted_parts
+from amdllm.planning.draft import ACTOR, ROLLOUT, Draft
+from amdllm.planning.environment import Environment
+from amdllm.planning.memory.estimate import SHARE, Load, cache_bytes, loading_bytes
+from amdllm.planning.memory.search import AIMS
+from amdllm.planning.speed import NO_HOLD
+
+OPTIONS = f"{ROLLOUT}.engine_kwargs.vllm"
+CACHE = f"{OPTIONS}.kv_cache_memory_bytes"
+KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce"}  # The estimate holds with these.
+
+
+def start_beside_the_ranks(draft: Draft, load: Load, env: Environment) -> None:
+    is_quick = draft[f"{ROLLOUT}.name"] == "vllm" and "quick_start" in wanted_parts(draft["tuned_path"])
+    if not is_quick or draft.is_given(SHARE) or not _is_estimated_well(draft, load):
+        return
+    cache = cache_bytes(load, draft.__getitem__)
+    if cache > 0 and loading_bytes(load, draft.__getitem__) <= AIMS[0] * load.gpu_bytes:
+        draft.derive(CACHE, cache, "From the memory estimate, so that vLLM need not wait for the ranks to measure it.")
+        env.offer({NO_HOLD: "1"}, "tuned_path.quick_start")
+
+
+def _is_estimated_well(draft: Draft, load: Load) -> bool:
+    has_more = load.has_judge or draft[f"{ROLLOUT}.quantization"] or draft[f"{ROLLOUT}.mtp.enable"]
+    is_colocated = draft["trainer.v1.trainer_mode"] != "separate_async"
+    return load.sizes[ACTOR].is_plain and is_colocated and not has_more and set(draft[OPTIONS] or ()) <= KNOWN_OPTIONS
