@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -124,6 +124,13 @@ def make_agent_loops_with(instantiate: Callable[..., Any]) -> None:
     """verl makes an agent loop for each sample, by its module's one use of Hydra."""
     module = importlib.import_module("verl.experimental.agent_loop.agent_loop")
     vars(module)["hydra"] = SimpleNamespace(utils=SimpleNamespace(instantiate=instantiate))
+
+
+def around_fetching(around: Callable[[Callable, Any], Any]) -> None:
+    """Every call to a rank turns the description of its batch into tensors by one coroutine."""
+    from verl.utils import transferqueue_utils
+
+    transferqueue_utils._async_meta_to_realdata = partial(around, transferqueue_utils._async_meta_to_realdata)
 
 
 def count_cores_once(_actor: Any = None) -> None:

@@ -6,6 +6,7 @@ import ray
 
 from amdllm.config.tuned_path import is_wanted
 from amdllm.training.quick.agents import hasten_agent
+from amdllm.training.quick.fetching import fetch_sparingly
 from amdllm.training.quick.heap import freeze_heap
 from amdllm.training.quick.internals import count_cores_once, storage_units
 
@@ -29,6 +30,8 @@ def stepping_quickly(base: type) -> type:
             workers, units = getattr(agents, "agent_loop_workers", ()), storage_units()
             ray.get([worker.__ray_call__.remote(hasten_agent) for worker in workers])
             ray.get([unit.__ray_call__.remote(count_cores_once) for unit in units])
+            count_cores_once()
+            ray.get([rank.__ray_call__.remote(fetch_sparingly) for rank in self.actor_rollout_wg.workers])
             self.freeze_heaps([*workers, *self.reward_loop_manager.reward_loop_workers, *units])
             super().fit(agents)
 

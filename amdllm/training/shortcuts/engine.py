@@ -36,7 +36,7 @@ class OwnMicroBatches(FSDPEngineWithLMHead):
         if is_wanted("skip_zero_gradients") and not needs_every_row and losses.follows_advantage_alone(actor):
             idle = losses.rows_without_advantage(data)
         rows = split(samples_of(data), idle, self._budget(data), self._most_of_any_rank)
-        data = data.copy()
+        data = data.select(*data.keys())  # `copy` would also clone each setting.
         tu.assign_non_tensor(data, use_dynamic_bsz=True)  # Only then does verl put the outputs back in order.
         with internals.micro_batches_from(
             lambda data: ([tu.index_select_tensor_dict(data, run) for run in rows], rows)

@@ -10,11 +10,13 @@ from transfer_queue.storage.bootstrap import simple_storage_bootstrap
 from transfer_queue.utils import common
 from verl.single_controller.ray.base import RayWorkerGroup
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+from verl.utils import transferqueue_utils
 from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout.llm_server import LLMServerManager
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from amdllm.training.quick import internals
+from amdllm.training.quick.fetching import MEDIA, TRAINERS_OWN
 
 VLLM_SERVER = Path(verl.__file__).with_name("workers").joinpath("rollout/vllm_rollout/vllm_async_server.py").read_text()
 
@@ -57,6 +59,17 @@ def test_a_server_is_made_with_its_variables_and_its_mask():
     (options, arguments), *_ = re.findall(r"server_class\.options\((.*?)\)\.remote\((.*?)\)", VLLM_SERVER, re.DOTALL)
     assert 'runtime_env={"env_vars": env_vars}' in options and "cuda_visible_devices=" in arguments
     assert "os.environ[get_visible_devices_keyword()] = cuda_visible_devices" in VLLM_SERVER
+
+
+def test_a_rank_fetches_its_batches_by_one_coroutine():
+    assert "(_async_meta_to_realdata, meta)" in inspect.getsource(transferqueue_utils._meta_to_realdata)
+
+
+def test_no_engine_or_loss_reads_the_columns_that_a_rank_leaves():
+    workers = Path(verl.__file__).with_name("workers")
+    files = [workers / "engine_workers.py", *workers.glob("engine/**/*.py"), *workers.glob("utils/*.py")]
+    read = {name for file in files for name in re.findall(r'(?:data|batch)(?:\[|\.get\()"(\w+)"', file.read_text())}
+    assert {"advantages", MEDIA} <= read and read.isdisjoint({*TRAINERS_OWN, "uid", "extra_info", "raw_prompt"})
 
 
 def test_the_agents_use_hydra_only_to_make_a_loop():
