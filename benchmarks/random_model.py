@@ -42,7 +42,9 @@ def write_random_model(folder: Path, architecture: str, tokenizer_name: str) -> 
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(**fields, tie_word_embeddings=True, eos_token_id=tokenizer.eos_token_id)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # One core draws 1.5B weights in two minutes.
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cpu()
+    torch.cuda.empty_cache()
     if config.model_type == "granitemoe":
         _make_experts_matter(model)
     model.save_pretrained(folder)

@@ -27,6 +27,7 @@ NOT_INHERITED = ("VERL_", "AMDLLM_", "VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CA
 
 # What stock verl holds for Qwen2.5-1.5B without checkpointing, counted from its tensors.
 STATE_GIB = 38  # Weights, gradients and moments, their bfloat16 copies, the reference, and each process's context.
+ROLLOUT_GIB = 6  # vLLM's weights, activations and graphs.
 BYTES_A_TOKEN = 4.2e6  # 2.9 MB in the layers and 0.8 in the logits, with an eighth to spare.
 AWAKE_FROM_GIB, AWAKE_SHARE = 100, 0.2  # On a smaller GPU, a vLLM that stays awake would leave micro-batches too small.
 
@@ -47,10 +48,13 @@ def published(setting: Setting, workload: Workload) -> list[str]:
 def best(setting: Setting, workload: Workload, choice: str, further: Sequence[str] = ()) -> list[str]:
     """Every setting of stock verl that saves time and leaves the mathematics and the logged metrics alone."""
     graphs = ",".join(map(str, [1, 2, 4, 8, 16, *range(32, 641, 32)]))
+    share = AWAKE_SHARE if _stays_awake(setting) else 0.4
+    cache_bytes = int(max(share * (setting.machine.gpu_gib or 0) - ROLLOUT_GIB, 1) * 2**30)  # Saves measuring it.
     generation = f"""
         A.rollout.max_num_seqs=1024 A.rollout.max_num_batched_tokens=16384 A.rollout.cudagraph_capture_sizes=[{graphs}]
-        A.rollout.gpu_memory_utilization={AWAKE_SHARE if _stays_awake(setting) else 0.4}
-        A.rollout.free_cache_engine={not _stays_awake(setting)}
+        A.rollout.gpu_memory_utilization={share} A.rollout.free_cache_engine={not _stays_awake(setting)}
+        ++A.rollout.engine_kwargs.vllm.kv_cache_memory_bytes={cache_bytes}
+        ++A.rollout.engine_kwargs.vllm.stream_interval={workload.response_limit}
     """
     # verl streams a forward-only reference from the host for each micro-batch. Any other needs an optimizer, unused.
     training = """
