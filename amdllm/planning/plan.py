@@ -188,7 +188,7 @@ def _plan_environment(
     delivery = plan_delivery(draft, site, env)
     workarounds = environment.apply_workarounds(draft, site, env, job="train")
     plan_quick_start(draft, env)
-    plan_outputs(draft, env)
+    plan_outputs(draft, site, env)
     environment.add_verl_defaults(env)
     return env, delivery, workarounds
 

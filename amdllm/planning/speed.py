@@ -3,14 +3,18 @@
 import math
 
 from amdllm.config.tuned_path import wanted_parts
+from amdllm.config.workarounds import version_is_in
 from amdllm.planning.batches import BATCH, SAMPLES
 from amdllm.planning.draft import ROLLOUT, Draft
 from amdllm.planning.environment import Environment
 from amdllm.planning.parallel import TP
+from amdllm.planning.site import Site
 
 KEEP_COMPILED, FINAL_ONLY = "AMDLLM_VLLM_COMPILE_CACHE", "AMDLLM_VLLM_FINAL_ONLY"
 NO_HOLD = "AMDLLM_VLLM_NO_HOLD"
 EXECUTOR = f"{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend"
+SCHEDULER = f"{ROLLOUT}.engine_kwargs.vllm.scheduler_cls"
+OWN_SCHEDULER, KNOWN_SCHEDULERS = "amdllm.training.quick.vllm_scheduler.make_scheduler", ">=0.24,<0.28"
 SEQUENCES, GRAPHS = f"{ROLLOUT}.max_num_seqs", f"{ROLLOUT}.cudagraph_capture_sizes"
 # Up to 512 they are among vLLM's own sizes, for which GEMMs are tuned.
 GRAPH_SIZES = (1, 2, 4, 8, 16, *range(32, 256, 32), *range(256, 1025, 64))
@@ -27,10 +31,13 @@ def has_quick_whole_steps(draft: Draft) -> bool:
     return is_plain and "quick_steps" in wanted_parts(draft["tuned_path"])
 
 
-def plan_outputs(draft: Draft, env: Environment) -> None:
+def plan_outputs(draft: Draft, site: Site, env: Environment) -> None:
     """Before verl 0.9.1 pauses a rollout, it waits for the first output of every answer."""
-    if has_quick_whole_steps(draft):
-        env.offer({FINAL_ONLY: "1"}, "tuned_path.quick_steps")
+    if not has_quick_whole_steps(draft):
+        return
+    env.offer({FINAL_ONLY: "1"}, "tuned_path.quick_steps")
+    if version_is_in(site.nodes[0].versions.get("vllm"), KNOWN_SCHEDULERS):
+        draft.derive(SCHEDULER, OWN_SCHEDULER, "vLLM's scheduler, with less to do for each token.")
 
 
 def plan_decoding(draft: Draft) -> None:

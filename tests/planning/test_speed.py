@@ -1,7 +1,7 @@
 import pytest
 
 from amdllm.planning.memory.beside import CACHE
-from amdllm.planning.speed import EXECUTOR, FINAL_ONLY, KEEP_COMPILED, NO_HOLD
+from amdllm.planning.speed import EXECUTOR, FINAL_ONLY, KEEP_COMPILED, NO_HOLD, SCHEDULER
 from tests.support.plans import BASE, node, plan, qwen_plan, spelt_out
 
 TP = "actor_rollout_ref.rollout.tensor_model_parallel_size"
@@ -35,7 +35,12 @@ def test_nothing_is_derived_with_the_key_off(key):
 
 @pytest.mark.parametrize("words", ["", "+mode=async", "tuned_path.quick_steps=false"])
 def test_only_an_answer_that_is_never_paused_keeps_its_outputs_to_the_end(words):
-    assert (FINAL_ONLY in qwen_plan(*words.split()).env) == (not words)
+    planned = qwen_plan(*words.split())
+    assert (FINAL_ONLY in planned.env) == (SCHEDULER in [derived.key for derived in planned.derived]) == (not words)
+
+
+def test_a_later_vllm_keeps_its_own_scheduler():
+    assert SCHEDULER not in [derived.key for derived in qwen_plan(nodes=[node(versions={"vllm": "0.28.0"})]).derived]
 
 
 @pytest.mark.parametrize(

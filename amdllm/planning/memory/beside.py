@@ -9,7 +9,8 @@ from amdllm.planning.speed import NO_HOLD
 
 OPTIONS = f"{ROLLOUT}.engine_kwargs.vllm"
 CACHE = f"{OPTIONS}.kv_cache_memory_bytes"
-KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce"}  # The estimate holds with these.
+# The estimate holds with these.
+KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce", "scheduler_cls"}
 
 
 def start_beside_the_ranks(draft: Draft, load: Load, env: Environment) -> None:

@@ -73,7 +73,7 @@ def _stand_by(line: Connection, modules: Sequence[str], mask: Mapping[str, str])
         with line:
             line.send(_masks())
             multiprocessing.current_process().name, environment = line.recv()
-            os.environ.update(environment)
+            os.environ.update(environment.items() - os.environ.items())  # To rewrite all would break setproctitle.
             target, kwargs = line.recv()
     except (EOFError, ConnectionError):  # The server has ended.
         return

@@ -7,9 +7,10 @@ import os
 import time
 from types import SimpleNamespace
 
+import numpy as np
 from vllm.platforms.interface import Platform, PlatformEnum
 
-TOKEN = 5
+TOKEN, LOGPROB = 5, -0.5
 
 
 class Weightless(Platform):
@@ -38,7 +39,7 @@ def _worker_class():
     import torch
     from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
     from vllm.v1.kv_cache_interface import FullAttentionSpec
-    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
     from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
     class Worker(WorkerBase):
@@ -73,7 +74,9 @@ def _worker_class():
             for id_, count in scheduled.num_scheduled_tokens.items():
                 unread[id_] -= count
             tokens = [[TOKEN] if unread[id_] <= 0 else [] for id_ in ids]
-            return ModelRunnerOutput(ids, {id_: index for index, id_ in enumerate(ids)}, tokens)
+            one_each = np.ones((len(ids), 1), int)
+            logprobs = LogprobsLists(TOKEN * one_each, np.float32(LOGPROB) * one_each, one_each[:, 0])
+            return ModelRunnerOutput(ids, {id_: index for index, id_ in enumerate(ids)}, tokens, logprobs=logprobs)
 
         def _nothing(self, *_, **__):
             pass

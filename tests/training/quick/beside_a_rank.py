@@ -22,13 +22,12 @@ from amdllm.planning.cache import cache_root
 from amdllm.training.quick import internals
 from amdllm.training.quick.places import place_of_this_process
 from amdllm.training.quick.start import register_vllm_server
-from amdllm.training.quick.vllm_server import only_ids
 from tests.support.plans import DATA, node, plan, spelt_out
 
 SETTINGS = """
     +recipe=grpo_qwen data.max_prompt_length=512 data.max_response_length=6 rollout.max_model_len=1024
     +rollout.enable_sleep_mode=false rollout.free_cache_engine=false rollout.dtype=float16 rollout.enforce_eager=true
-    +ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=16 memory.check=false +mode=async
+    +ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=16 memory.check=false
 """
 HELD_S = 20  # From the server's launch, which takes a lock on its cache.
 
@@ -47,6 +46,11 @@ def find_engine():
             if re.search("EngineCore|spawn_main", str(process.cmdline())):
                 return process
     return None
+
+
+def describe(server):
+    config = server.engine.vllm_config
+    return config.parallel_config.distributed_executor_backend, config.scheduler_config.scheduler_cls, dict(os.environ)
 
 
 async def dies_of_bad_weights(server):
@@ -74,17 +78,17 @@ async def observe(config):
     def ask(**more):
         return client.generate("id", prompt_ids=[3, 4], sampling_params={"temperature": 1.0, **more})
 
-    whole, long = await ask(**only_ids({}, only_final=True)), asyncio.create_task(ask(max_tokens=1000))
+    whole, long = await ask(logprobs=True), asyncio.create_task(ask(max_tokens=1000))
     await asyncio.sleep(2)
     await server.abort_all_requests.remote()
     aborted = await long
-    describe = lambda s: (s.engine.vllm_config.parallel_config.distributed_executor_backend, dict(os.environ))  # noqa: E731
-    executor, env = await server.__ray_call__.remote(describe)
+    executor, scheduler, env = await server.__ray_call__.remote(describe)
     return {
         "released_at": released_at,
         "whole": whole.model_dump(),
         "aborted": aborted.model_dump(),
         "executor": executor,
+        "scheduler": scheduler,
         "env": {name: value for name, value in env.items() if name.startswith("VLLM_")},
         "has_its_rank": manager.get_replicas()[0].workers == [rank],
         "engine_began_at": find_engine().create_time(),

@@ -17,16 +17,18 @@ VLLM = os.environ.get("AMDLLM_VLLM_PATH", str(REPOSITORY / ".venv-vllm"))
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not Path(VLLM.split(":")[0]).exists(), reason="make install-vllm")]
 
 
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
+@pytest.fixture(scope="module", params=["", "+mode=async"], ids=["sync", "async"])
+def seen(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("vllm")
     write_random_model(scratch / "model", "qwen2", vocab_size=len(WORDS) + 3, max_position_embeddings=4096)
     path = f"{REPOSITORY}:{REPOSITORY}/tests/support/weightless_vllm:{VLLM}:{SHELL.get('PYTHONPATH', '')}".rstrip(":")
     env = SHELL | {"PYTHONPATH": path, "AMDLLM_CACHE": str(scratch / "cache"), "WEIGHTLESS_STEP_S": "0.05"}
     command = [sys.executable, Path(__file__).with_name("beside_a_rank.py"), scratch / "model", scratch / "seen.json"]
+    command += request.param.split()
     ended = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
     assert ended.returncode == 0, ended.stdout[-9000:]
-    return json.loads((scratch / "seen.json").read_text()) | {"log": ended.stdout, "cache": scratch / "cache"}
+    around = {"log": ended.stdout, "cache": scratch / "cache", "may_pause": bool(request.param)}
+    return json.loads((scratch / "seen.json").read_text()) | around
 
 
 def test_the_worker_loads_nothing_before_the_rank_has(seen):
@@ -35,10 +37,14 @@ def test_the_worker_loads_nothing_before_the_rank_has(seen):
     assert seen["executor"] == "uni" and seen["has_its_rank"]
 
 
-def test_an_answer_has_all_its_ids_even_if_it_is_aborted(seen):
-    assert (seen["whole"]["token_ids"], seen["whole"]["stop_reason"]) == ([5] * 6, "completed")
+def test_an_answer_has_all_its_ids_and_scores(seen):
+    whole = seen["whole"]
+    assert (whole["token_ids"], whole["log_probs"], whole["stop_reason"]) == ([5] * 6, [-0.5] * 6, "completed")
+
+
+def test_the_engine_holds_tokens_back_only_where_no_answer_is_paused(seen):
     assert seen["aborted"]["stop_reason"] == "aborted"
-    assert 1 < len(seen["aborted"]["token_ids"]) < 1000
+    assert (1 < len(seen["aborted"]["token_ids"]) < 1000) == seen["may_pause"] == (seen["scheduler"] is None)
 
 
 def test_vllm_has_a_cache_of_its_own(seen):
