@@ -79,6 +79,8 @@ def test_vllm_is_told_the_cache_of_the_estimate_and_does_not_wait():
         f"+{CACHE}=1000000000",
         "+rollout.engine_kwargs.vllm.cpu_offload_gb=1",
         "memory.gpu_gib=80",  # A rank holds the whole model while it loads.
+        "memory.gpu_gib=288",
+        "rollout.max_num_batched_tokens=65536",
         "memory.check=false",
         "tuned_path.quick_start=false",
     ],

@@ -3,8 +3,9 @@
 from amdllm.config.tuned_path import wanted_parts
 from amdllm.planning.draft import ACTOR, ROLLOUT, Draft
 from amdllm.planning.environment import Environment
-from amdllm.planning.memory.estimate import SHARE, Load, cache_bytes, loading_bytes
+from amdllm.planning.memory.estimate import ROLLOUT_WORKING_BYTES, SHARE, Load, bytes_of, cache_bytes, loading_bytes
 from amdllm.planning.memory.search import AIMS
+from amdllm.planning.site import Site
 from amdllm.planning.speed import NO_HOLD
 
 OPTIONS = f"{ROLLOUT}.engine_kwargs.vllm"
@@ -13,9 +14,10 @@ CACHE = f"{OPTIONS}.kv_cache_memory_bytes"
 KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce", "scheduler_cls"}
 
 
-def start_beside_the_ranks(draft: Draft, load: Load, env: Environment) -> None:
+def start_beside_the_ranks(draft: Draft, site: Site, load: Load, env: Environment) -> None:
     is_quick = draft[f"{ROLLOUT}.name"] == "vllm" and "quick_start" in wanted_parts(draft["tuned_path"])
-    if not is_quick or draft.is_given(SHARE) or not _is_estimated_well(draft, load):
+    is_there = load.gpu_bytes <= (site.gpu_bytes or 0)  # `memory.gpu_gib` may be a guess.
+    if not (is_quick and is_there) or draft.is_given(SHARE) or not _is_estimated_well(draft, load):
         return
     cache = cache_bytes(load, draft.__getitem__)
     if cache > 0 and loading_bytes(load, draft.__getitem__) <= AIMS[0] * load.gpu_bytes:
@@ -26,4 +28,7 @@ def start_beside_the_ranks(draft: Draft, load: Load, env: Environment) -> None:
 def _is_estimated_well(draft: Draft, load: Load) -> bool:
     has_more = load.has_judge or draft[f"{ROLLOUT}.quantization"] or draft[f"{ROLLOUT}.mtp.enable"]
     is_colocated = draft["trainer.v1.trainer_mode"] != "separate_async"
-    return load.sizes[ACTOR].is_plain and is_colocated and not has_more and set(draft[OPTIONS] or ()) <= KNOWN_OPTIONS
+    if has_more or not (load.sizes[ACTOR].is_plain and is_colocated and set(draft[OPTIONS] or ()) <= KNOWN_OPTIONS):
+        return False
+    tokens, value_bytes = draft[f"{ROLLOUT}.max_num_batched_tokens"], bytes_of(draft[f"{ROLLOUT}.dtype"])
+    return bool(tokens) and tokens * load.sizes[ACTOR].working_bytes(value_bytes) <= ROLLOUT_WORKING_BYTES

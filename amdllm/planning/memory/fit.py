@@ -55,7 +55,7 @@ def plan_memory(draft: Draft, site: Site, sizes: dict[str, ModelSize], env: Envi
         return None
     if draft["memory.check"]:
         _fit(draft, load)
-        start_beside_the_ranks(draft, load, env)
+        start_beside_the_ranks(draft, site, load, env)
     return Memory(load.gpu_bytes, estimate(load, cache(draft.__getitem__)))
 
 

@@ -20,6 +20,12 @@ ENGINE_MODULES = (
     "vllm.v1.worker.gpu_model_runner",
     "amdllm.training.quick.vllm_worker",
 )
+READ_LATE = {
+    "VLLM_CACHE_ROOT",
+    "VLLM_DISABLE_COMPILE_CACHE",
+    "VLLM_OBJECT_STORAGE_SHM_BUFFER_NAME",
+    "VLLM_WORKER_MULTIPROC_METHOD",
+}
 
 _waiting: list["Standby"] = []
 
@@ -35,9 +41,9 @@ class Standby(SpawnProcess):
         self._line = ours  # Not before: the child gets a copy of this object, and would hold both ends.
 
     def is_fit(self) -> bool:
-        """Waits for its imports, which may have opened the GPUs that its masks named then."""
+        """Waits for its imports. They may have opened a GPU, or read a switch that vLLM has set since."""
         try:
-            return self._line.recv() == _masks()
+            return self._line.recv() == _deciding_variables()
         except EOFError:
             return False
 
@@ -71,7 +77,7 @@ def _stand_by(line: Connection, modules: Sequence[str], mask: Mapping[str, str])
     import_for_good(modules)
     try:
         with line:
-            line.send(_masks())
+            line.send(_deciding_variables())
             multiprocessing.current_process().name, environment = line.recv()
             os.environ.update(environment.items() - os.environ.items())  # To rewrite all would break setproctitle.
             target, kwargs = line.recv()
@@ -80,5 +86,6 @@ def _stand_by(line: Connection, modules: Sequence[str], mask: Mapping[str, str])
     target(**kwargs)
 
 
-def _masks() -> dict[str, str | None]:
-    return {name: os.environ.get(name) for name in MASKS}
+def _deciding_variables() -> dict[str, str]:
+    names = {*MASKS, *(name for name in os.environ if name.startswith("VLLM_"))} - READ_LATE
+    return {name: os.environ[name] for name in names if name in os.environ}

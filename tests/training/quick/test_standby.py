@@ -34,16 +34,21 @@ def test_it_does_the_work_with_its_modules_and_the_environment_of_that_time(star
     standby = start("wave")
     monkeypatch.setenv(CUDA, "3")
     monkeypatch.setenv("LATE", "yes")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     assert standby.is_fit()
     standby.assign(target=describe, name="Engine", kwargs={"file": tmp_path / "seen"}).start()
     standby.join()
     assert json.loads((tmp_path / "seen").read_text()) == ["Engine", standby.pid, True, "3", "yes"]
 
 
-@pytest.mark.parametrize(("module", "mask"), [("wave", "2"), ("no_such_module", "3")])
-def test_it_is_unfit_with_other_gpus_or_after_a_failed_import(start, monkeypatch, module, mask):
+@pytest.mark.parametrize(
+    ("module", "later"),
+    [("wave", {CUDA: "2"}), ("wave", {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}), ("no_such_module", {})],
+)
+def test_it_is_unfit_with_other_gpus_or_switches_or_after_a_failed_import(start, monkeypatch, module, later):
     standby = start(module)
-    monkeypatch.setenv(CUDA, mask)
+    for name, value in ({CUDA: "3"} | later).items():
+        monkeypatch.setenv(name, value)
     assert not standby.is_fit()
 
 

@@ -43,7 +43,8 @@ def test_an_answer_has_all_its_ids_and_scores(seen):
 
 
 def test_the_engine_holds_tokens_back_only_where_no_answer_is_paused(seen):
-    assert seen["aborted"]["stop_reason"] == "aborted"
+    """Without a first output, verl 0.9.1 lets an answer end before it aborts."""
+    assert seen["aborted"]["stop_reason"] == "aborted" or not seen["may_pause"]
     assert (1 < len(seen["aborted"]["token_ids"]) < 1000) == seen["may_pause"] == (seen["scheduler"] is None)
 
 
