@@ -25,6 +25,10 @@ def samples_of_a_server(draft: Draft) -> int:
     return math.ceil(draft[BATCH] * draft[SAMPLES] / max(draft.ranks // draft[TP], 1))
 
 
+def has_quick_start(draft: Draft) -> bool:
+    return draft[f"{ROLLOUT}.name"] == "vllm" and "quick_start" in wanted_parts(draft["tuned_path"])
+
+
 def has_quick_whole_steps(draft: Draft) -> bool:
     """In which vLLM ends every answer before the update begins."""
     is_plain = draft[f"{ROLLOUT}.name"] == "vllm" and draft["trainer.v1.trainer_mode"] == "sync"
@@ -56,7 +60,7 @@ def plan_decoding(draft: Draft) -> None:
 
 def plan_quick_start(draft: Draft, env: Environment) -> None:
     """Before verl's variables are added, so that any of vLLM's are the user's."""
-    if "quick_start" not in wanted_parts(draft["tuned_path"]) or draft[f"{ROLLOUT}.name"] != "vllm":
+    if not has_quick_start(draft):
         return
     if not {"VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CACHE"} & env.variables.keys():
         env.offer({KEEP_COMPILED: "1"}, "tuned_path.quick_start")

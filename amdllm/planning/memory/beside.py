@@ -1,12 +1,11 @@
 """Let vLLM take its memory while the ranks load their models. To measure its own room, it would have to wait."""
 
-from amdllm.config.tuned_path import wanted_parts
 from amdllm.planning.draft import ACTOR, ROLLOUT, Draft
 from amdllm.planning.environment import Environment
 from amdllm.planning.memory.estimate import ROLLOUT_WORKING_BYTES, SHARE, Load, bytes_of, cache_bytes, loading_bytes
 from amdllm.planning.memory.search import AIMS
 from amdllm.planning.site import Site
-from amdllm.planning.speed import NO_HOLD
+from amdllm.planning.speed import NO_HOLD, has_quick_start
 
 OPTIONS = f"{ROLLOUT}.engine_kwargs.vllm"
 CACHE = f"{OPTIONS}.kv_cache_memory_bytes"
@@ -15,9 +14,8 @@ KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce", "s
 
 
 def start_beside_the_ranks(draft: Draft, site: Site, load: Load, env: Environment) -> None:
-    is_quick = draft[f"{ROLLOUT}.name"] == "vllm" and "quick_start" in wanted_parts(draft["tuned_path"])
     is_there = load.gpu_bytes <= (site.gpu_bytes or 0)  # `memory.gpu_gib` may be a guess.
-    if not (is_quick and is_there) or draft.is_given(SHARE) or not _is_estimated_well(draft, load):
+    if not (has_quick_start(draft) and is_there) or draft.is_given(SHARE) or not _is_estimated_well(draft, load):
         return
     cache = cache_bytes(load, draft.__getitem__)
     if cache > 0 and loading_bytes(load, draft.__getitem__) <= AIMS[0] * load.gpu_bytes:

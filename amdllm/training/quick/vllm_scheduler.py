@@ -26,14 +26,13 @@ def make_scheduler(*, vllm_config: Any, **arguments: Any) -> Scheduler:
     scheduler = kind(vllm_config=vllm_config, **arguments)
     specs = [group.kv_cache_spec for group in arguments["kv_cache_config"].kv_cache_groups]
     if [type(spec) for spec in specs] == [FullAttentionSpec]:
-        manager = scheduler.kv_cache_manager
-        manager.allocate_slots = _at_block_edges(manager.allocate_slots, specs[0].block_size, manager)
+        scheduler.kv_cache_manager.allocate_slots = _at_block_edges(scheduler.kv_cache_manager, specs[0].block_size)
     return scheduler
 
 
-def _at_block_edges(allocate: Callable[..., Any], block_size: int, manager: Any) -> Callable[..., Any]:
+def _at_block_edges(manager: Any, block_size: int) -> Callable[..., Any]:
     """A token in the middle of a block needs no new one, and fills none for the prefix cache."""
-    nothing = manager.empty_kv_cache_blocks
+    allocate, nothing = manager.allocate_slots, manager.empty_kv_cache_blocks
 
     def allocate_slots(
         request: Any, num_new_tokens: int, *args: Any, num_lookahead_tokens: int = 0, **more: Any
