@@ -27,12 +27,10 @@ def replica_loader(name: str) -> Callable[[], type]:
 class ChoosingWorkerExtension:
     """verl's vLLM server names the extension of vLLM's workers in a protected method."""
 
-    worker_extension: type | None = None
+    worker_extension: type
 
     def _get_worker_extension_cls(self) -> str:
-        if chosen := self.worker_extension:
-            return f"{chosen.__module__}.{chosen.__name__}"
-        return super()._get_worker_extension_cls()  # type: ignore[misc]
+        return f"{self.worker_extension.__module__}.{self.worker_extension.__name__}"
 
 
 @contextmanager

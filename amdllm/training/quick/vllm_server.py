@@ -22,24 +22,33 @@ from amdllm.training.quick import standby
 from amdllm.training.quick.compile_cache import CompileCache
 from amdllm.training.quick.hold import LOOK_EVERY_S, begin_hold
 from amdllm.training.quick.internals import ChoosingWorkerExtension, PlacedRank, engine_in
-from amdllm.training.quick.vllm_worker import HOLD_VARIABLE, WaitingExtension
+from amdllm.training.quick.vllm_worker import HOLD_VARIABLE, SharingExtension
 
 NEED_A_SPAWN = {"numa_bind", "mm_tensor_ipc"}  # The one wraps the new process, and the other hands it a queue.
 
 
 class Server(ChoosingWorkerExtension, vLLMHttpServer):
+    worker_extension = SharingExtension
+
     async def launch_server(self, *args: Any, **kwargs: Any) -> None:
         self.compile_cache = _claim_compile_cache() if os.environ.get(KEEP_COMPILED) == "1" else None
         ranks = [rank.actor for rank in self.workers if isinstance(rank, PlacedRank)]
         if ranks and os.environ.get(NO_HOLD) != "1":
             hold = begin_hold()
-            os.environ[HOLD_VARIABLE], self.worker_extension = str(hold), WaitingExtension
+            os.environ[HOLD_VARIABLE] = str(hold)
             # vLLM's start blocks the event loop.
             threading.Thread(target=_end_hold_when_loaded, args=(hold, ranks), daemon=True).start()
         with engine_in(waiting) if (waiting := standby.claim()) else nullcontext():
             await super().launch_server(*args, **kwargs)
         if self.compile_cache and self.node_rank == 0:  # On a replica's other nodes, the start is still under way.
             self.compile_cache.mark_sound()
+
+    async def sleep(self) -> None:
+        """One that stays awake would keep tens of GiB of scratch through the update, which no estimate can foresee."""
+        await super().sleep()
+        has_our_extension = not _engine_options(self.config).get("worker_extension_cls")
+        if self.node_rank == 0 and has_our_extension and not self.config.free_cache_engine:
+            await self.collective_rpc(SharingExtension.release_scratch.__name__)
 
     async def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -60,10 +69,14 @@ class Server(ChoosingWorkerExtension, vLLMHttpServer):
 class Replica(vLLMReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        options = (self.config.engine_kwargs or {}).get("vllm") or {}
+        options = _engine_options(self.config)
         has_one_engine = self.nnodes == 1 and self.config.data_parallel_size == 1
         may_stand_by = is_wanted("quick_start") and has_one_engine and NEED_A_SPAWN.isdisjoint(options)
         self.server_class = SimpleNamespace(options=_with_a_standby) if may_stand_by else ray.remote(Server)
+
+
+def _engine_options(config: Any) -> dict[str, Any]:
+    return (config.engine_kwargs or {}).get("vllm") or {}
 
 
 def _with_a_standby(*, runtime_env: dict[str, Any], **options: Any) -> Any:

@@ -1,9 +1,10 @@
-"""verl's extension of vLLM's worker, which leaves the GPU alone until the trainer has loaded its models."""
+"""verl's extension of vLLM's worker, made to share its GPU with the trainer."""
 
 import os
 from pathlib import Path
 from typing import Any
 
+from verl.utils.device import get_torch_device
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 
 from amdllm.training.quick.hold import wait_out
@@ -11,9 +12,14 @@ from amdllm.training.quick.hold import wait_out
 HOLD_VARIABLE = "AMDLLM_GPU_HOLD"
 
 
-class WaitingExtension(vLLMColocateWorkerExtension):
+class SharingExtension(vLLMColocateWorkerExtension):
     def __new__(cls, **arguments: Any) -> Any:
         """vLLM sizes its KV cache by how the GPU's free memory changes, so nothing else may allocate meanwhile."""
         worker = super().__new__(cls, **arguments)
-        wait_out(Path(os.environ[HOLD_VARIABLE]))
+        if hold := os.environ.get(HOLD_VARIABLE):
+            wait_out(Path(hold))
         return worker
+
+    def release_scratch(self) -> None:
+        """While a batch grows, each larger one needs new blocks for its logits, and PyTorch keeps all the old ones."""
+        get_torch_device().empty_cache()

@@ -46,6 +46,7 @@ def _worker_class():
         def load_model(self, **_):
             print(f"Rank {self.rank} has the mask '{os.environ.get('CUDA_VISIBLE_DEVICES')}'", flush=True)
             print(f"It loads its model at {time.time()}", flush=True)
+            torch.cuda.empty_cache = lambda: print(f"It empties PyTorch's cache at {time.time()}", flush=True)
             model = SimpleNamespace(compute_logits=None, model=SimpleNamespace(layers=[]))  # For verl to patch.
             self.model_runner = SimpleNamespace(model=model, vllm_config=self.vllm_config)
             config = self.model_config.hf_config
