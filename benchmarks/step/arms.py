@@ -30,6 +30,11 @@ STATE_GIB = 38  # Weights, gradients and moments, their bfloat16 copies, the ref
 ROLLOUT_GIB = 6  # vLLM's weights, activations and graphs.
 BYTES_A_TOKEN = 4.2e6  # 2.9 MB in the layers and 0.8 in the logits, with an eighth to spare.
 AWAKE_FROM_GIB, AWAKE_SHARE = 100, 0.2  # On a smaller GPU, a vLLM that stays awake would leave micro-batches too small.
+# Without expandable segments, a vLLM that stayed awake grew from 30 to 87 GiB, and the update ran out of memory.
+AWAKE = """
+    ++A.rollout.enable_sleep_mode=false
+    ++ray_kwargs.ray_init.runtime_env.env_vars.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
+"""
 
 
 def published(setting: Setting, workload: Workload) -> list[str]:
@@ -56,6 +61,7 @@ def best(setting: Setting, workload: Workload, choice: str, further: Sequence[st
         ++A.rollout.engine_kwargs.vllm.kv_cache_memory_bytes={cache_bytes}
         ++A.rollout.engine_kwargs.vllm.stream_interval={workload.response_limit}
     """
+    generation += AWAKE if _stays_awake(setting) else ""
     # verl streams a forward-only reference from the host for each micro-batch. Any other needs an optimizer, unused.
     training = """
         ++A.actor.optim.override_optimizer_config={fused:true} A.ref.fsdp_config.model_dtype=bf16

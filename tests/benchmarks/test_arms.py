@@ -24,7 +24,9 @@ def test_verl_accepts_the_published_settings_with_four_mini_batches():
 
 @pytest.mark.parametrize(("gib", "name", "choice"), [(79, "a", "fsdp+liger"), (139, "b", "fsdp2+triton")])
 def test_verl_accepts_the_best_settings(gib, name, choice):
-    config = composed(arms.best(gpu(gib), WORKLOADS[name], choice)).actor_rollout_ref
+    whole = composed(arms.best(gpu(gib), WORKLOADS[name], choice))
+    config, env = whole.actor_rollout_ref, whole.ray_kwargs.ray_init.get("runtime_env", {}).get("env_vars", {})
+    assert (env.get("PYTORCH_CUDA_ALLOC_CONF") == "expandable_segments:True") == (gib >= 100)
     assert config.actor.optim.override_optimizer_config == {"fused": True}
     assert config.rollout.free_cache_engine == (gib < 100)
     assert config.actor.ppo_max_token_len_per_gpu >= 8192
