@@ -85,6 +85,12 @@ def embedded(config: DictConfig, env_changes: Mapping[str, str | None]) -> Itera
         yield
 
 
+def embedded_env(env_changes: Mapping[str, str | None]) -> dict[str, str]:
+    """What the workers of an embedded Ray will inherit, before it has started."""
+    env = {**os.environ, **DRIVER_ENV, **EMBEDDED_ENV, **env_changes}
+    return {name: value for name, value in env.items() if value is not None}
+
+
 @contextmanager
 def started(options: Mapping[str, Any]) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="amdllm-") as rendezvous:

@@ -1,5 +1,7 @@
 from contextlib import nullcontext
 
+import pytest
+
 from amdllm.runs.events import Metrics, Ready
 from amdllm.runs.training import TrainingRun
 from amdllm.training import driver
@@ -16,18 +18,27 @@ def test_each_start_reports_from_its_own_log_whether_the_rollout_loaded_the_file
     monkeypatch.setattr(driver, "delivered", lambda *_: nullcontext())
 
     def start(line):
-        def events(orders, command):
+        def events(orders):
             with run.log.open("a") as log:
                 print(line.format(orders.plan.env_values()["VLLM_TUNED_CONFIG_FOLDER"]), file=log)
             yield from (Ready(0, 2, []), Metrics(1, {}), Metrics(2, {}))
 
-        monkeypatch.setattr(driver, "_events", events)
         plan = qwen_plan(f"model={write_config(tmp_path / 'm')}", f"tuning_run={tmp_path}", f"run.dir={tmp_path}/run")
         with TrainingRun.open(plan) as run:
-            for event in driver._events_with_proof(Orders.of(run, is_restart=False), plan.delivery, command=None):
+            orders = Orders.of(run, is_restart=False)
+            for event in driver._with_proof(events(orders), orders, plan.delivery):
                 run.record(event)
         return Run(run.path).json("run.json")["tuned_files"]
 
     assert start(f"INFO Using configuration from {{}}/{NAME} for MoE layer.")["loaded"][0].endswith(NAME)
     second = start("INFO Using ROCm AITER Unquantized MoE backend out of potential backends")
     assert second["loaded"] == [] and "AITER" in second["causes"][0]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["tuned_path.quick_start=false", "global_profiler.tool=nsys", "++ray_kwargs.ray_init.runtime_env.pip=[wheel]"],
+)
+def test_ray_keeps_its_own_python_for_a_profiler_or_an_environment_or_when_asked(setting):
+    with driver._python_for_workers(qwen_plan(setting)) as python:
+        assert python is None

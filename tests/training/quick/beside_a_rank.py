@@ -15,11 +15,13 @@ from types import SimpleNamespace
 
 import psutil
 import ray
+from omegaconf import OmegaConf
 from verl.workers.rollout.llm_server import LLMServerManager
 
-from amdllm.cluster.connection import embedded
+from amdllm.cluster.connection import embedded, embedded_env
 from amdllm.planning.cache import cache_root
 from amdllm.training.quick import internals
+from amdllm.training.quick.fork_server import fork_server
 from amdllm.training.quick.places import place_of_this_process
 from amdllm.training.quick.start import register_vllm_server
 from tests.support.plans import DATA, node, plan, spelt_out
@@ -29,6 +31,7 @@ SETTINGS = """
     +rollout.enable_sleep_mode=false rollout.free_cache_engine=false rollout.dtype=float16 rollout.enforce_eager=true
     +ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=16 memory.check=false
 """
+MASK = {"CUDA_VISIBLE_DEVICES": "0"}
 HELD_S = 20  # From the server's launch, which takes a lock on its cache.
 
 
@@ -82,15 +85,19 @@ async def observe(config):
     await asyncio.sleep(2)
     await server.abort_all_requests.remote()
     aborted = await long
+    slept_at = time.time()
+    await server.sleep.remote()
     executor, scheduler, env = await server.__ray_call__.remote(describe)
     return {
         "released_at": released_at,
+        "slept_at": slept_at,
         "whole": whole.model_dump(),
         "aborted": aborted.model_dump(),
         "executor": executor,
         "scheduler": scheduler,
         "env": {name: value for name, value in env.items() if name.startswith("VLLM_")},
         "has_its_rank": manager.get_replicas()[0].workers == [rank],
+        "parent": await server.__ray_call__.remote(lambda _: psutil.Process().parent().cmdline()),
         "engine_began_at": find_engine().create_time(),
         "launched_at": await server.__ray_call__.remote(lambda s: os.fstat(s.compile_cache.lock.fileno()).st_mtime),
         "dies_of_bad_weights": await dies_of_bad_weights(server),
@@ -101,8 +108,10 @@ def main(model, result):
     planned = plan(*spelt_out(SETTINGS), f"model={model}", *DATA, *sys.argv[3:], nodes=[node("cuda", gpus=1)])
     os.environ.update(planned.env_values())
     register_vllm_server()
-    with embedded(planned.config, {"CUDA_VISIBLE_DEVICES": "0"}):
-        Path(result).write_text(json.dumps(asyncio.run(observe(planned.config))))
+    with fork_server(embedded_env(MASK)) as python:
+        OmegaConf.update(planned.config, "ray_kwargs.ray_init.runtime_env.py_executable", python, force_add=True)
+        with embedded(planned.config, MASK):
+            Path(result).write_text(json.dumps(asyncio.run(observe(planned.config))))
 
 
 if __name__ == "__main__":

@@ -48,10 +48,18 @@ def test_the_engine_holds_tokens_back_only_where_no_answer_is_paused(seen):
     assert (1 < len(seen["aborted"]["token_ids"]) < 1000) == seen["may_pause"] == (seen["scheduler"] is None)
 
 
+def test_a_server_that_stays_awake_gives_back_its_scratch_for_the_update(seen):
+    assert float(re.findall(r"It empties PyTorch's cache at (\S+)", seen["log"])[-1]) > seen["slept_at"]
+
+
 def test_vllm_has_a_cache_of_its_own(seen):
     (mark,) = seen["cache"].glob("vllm/*/0/sound")
     assert seen["env"]["VLLM_CACHE_ROOT"] == str(mark.parent)
     assert seen["env"]["VLLM_DISABLE_COMPILE_CACHE"] == "0"
+
+
+def test_the_server_is_forked(seen):
+    assert "amdllm.training.quick.fork_server" in seen["parent"]
 
 
 def test_the_engine_is_the_process_that_stood_by(seen):
