@@ -57,8 +57,8 @@ def train(orders: Orders, command: Connection) -> Generator[Event, None, None]:
 def _python_for_workers(plan: Plan) -> AbstractContextManager[str | None]:
     """None leaves it to Ray, whose profilers and environments choose a Python of their own."""
     runtime_env = plan.config.ray_kwargs.ray_init.get("runtime_env") or {}
-    is_rays = plan.config.global_profiler.tool or any(runtime_env[key] for key in runtime_env if key != "env_vars")
-    if is_rays or "quick_start" not in wanted_parts(plan.config.tuned_path):
+    has_environment = any(runtime_env[key] for key in runtime_env if key != "env_vars")
+    if has_environment or plan.config.global_profiler.tool or "quick_start" not in wanted_parts(plan.config.tuned_path):
         return nullcontext()
     return fork_server(embedded_env(plan.ray_start_env) | plan.env_values())
 

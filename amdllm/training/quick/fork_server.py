@@ -6,6 +6,8 @@ its own, such as a rank, is not forked: the imports might have read them.
 
 import json
 import os
+import re
+import resource
 import runpy
 import shlex
 import signal
@@ -17,23 +19,25 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from amdllm.cluster.processes import end_with_parent, ending_descendants
 from amdllm.training.quick import fork_client
 from amdllm.training.quick.heap import import_for_good
 
-# Not torch._inductor or peft: the one opens the GPU as it is imported, and the other imports engines that may.
+# torch._inductor opens the GPU, peft imports engines that may, and datasets would name each fork's cache files alike.
 SHARED_MODULES = (
     "tensordict",
     "transformers.modeling_utils",
     "transformers.models.auto.processing_auto",
-    "datasets",
+    "pandas",
     "fastapi",
     "hydra",
 )
-# The beginnings of the names that Ray, its shell, verl and amdllm set for single workers, and no shared module reads.
-UNREAD = ("RAY_", "SPT_", "_", "SHLVL", "PWD", "OLDPWD", "NCCL_", "SGLANG_", "AMDLLM_")
+# What Ray, its shell, verl and amdllm set for single workers, and no shared module reads.
+UNREAD = re.compile(r"_*(RAY|SPT|NCCL|SGLANG|AMDLLM)_.*|_|SHLVL|PWD|OLDPWD")
 GPU_FILES = ("/dev/kfd", "/dev/dri/", "/dev/nvidia")
+NO_FORKS = "Each worker imports for itself"
 
 
 @contextmanager
@@ -41,11 +45,14 @@ def fork_server(env: Mapping[str, str], modules: Sequence[str] = SHARED_MODULES)
     """Yields a `py_executable` for Ray. A worker that comes before the imports are done waits for them."""
     with tempfile.TemporaryDirectory(prefix="amdllm-") as folder, ending_descendants():
         address = f"{folder}/fork"
-        with socket.socket(socket.AF_UNIX) as door, suppress(OSError):  # A socket's path has at most 107 bytes.
-            door.bind(address)
-            door.listen(socket.SOMAXCONN)
-            command = [sys.executable, "-m", __name__, str(door.fileno()), *modules]
-            subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=[door.fileno()])
+        try:
+            with socket.socket(socket.AF_UNIX) as door:
+                door.bind(address)
+                door.listen(socket.SOMAXCONN)
+                command = [sys.executable, "-m", __name__, str(door.fileno()), *modules]
+                subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=[door.fileno()])
+        except OSError as cause:  # A socket's path has at most 107 bytes.
+            print(f"{NO_FORKS}: {cause}", file=sys.stderr)
         yield shlex.join([sys.executable, "-I", "-S", fork_client.__file__, address])
 
 
@@ -54,33 +61,25 @@ def main(door: socket.socket, modules: Sequence[str]) -> None:
     env = dict(os.environ)
     _import_for_workers(modules)
     line = _fork_for_each_caller(door)
-    try:
-        streams = socket.recv_fds(line, 1, len(fork_client.STREAMS))[1]
-        command, wanted, folder = json.load(line.makefile())
-        changes = {name: wanted.get(name) for name in {*env, *wanted} if env.get(name) != wanted.get(name)}
-        if not all(name.startswith(UNREAD) for name in changes):
-            os._exit(0)
-        line.sendall(b" ")
-    except (OSError, ValueError):  # Ray has tired of waiting, and ended the caller.
+    if command := _take_callers_place(line, env):
+        sys.argv, sys.path[0] = command, str(Path(command[0]).parent)
+        runpy.run_path(command[0], run_name="__main__")
+    else:
         os._exit(0)
-    line.detach()  # It stays open, and the caller ends when this process does.
-    _become_like_a_new_process(streams, changes, folder)
-    sys.argv, sys.path[0] = command, str(Path(command[0]).parent)
-    runpy.run_path(command[0], run_name="__main__")
 
 
 def _import_for_workers(modules: Sequence[str]) -> None:
-    """Ray gives OpenMP one thread in a worker that has one CPU or none, as all of these do."""
-    is_open = "OMP_NUM_THREADS" not in os.environ
+    """OpenMP reads its variable as it loads. Ray would set it to one for each of verl's actors."""
+    was_unset = "OMP_NUM_THREADS" not in os.environ
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     try:
         import_for_good(modules)
     except ImportError as cause:
-        sys.exit(f"Each worker imports for itself: {cause}")
-    if is_open:
+        sys.exit(f"{NO_FORKS}: {cause}")
+    if was_unset:
         del os.environ["OMP_NUM_THREADS"]
     if any(os.path.realpath(file).startswith(GPU_FILES) for file in Path("/proc/self/fd").iterdir()):
-        sys.exit("Each worker imports for itself: an import has opened the GPU, which a fork could not use.")
+        sys.exit(f"{NO_FORKS}: an import has opened the GPU, which a fork could not use.")
     sys.stdout.flush()
 
 
@@ -96,17 +95,41 @@ def _fork_for_each_caller(door: socket.socket) -> socket.socket:
             line.close()
 
 
-def _become_like_a_new_process(streams: Sequence[int], changes: Mapping[str, str | None], folder: str) -> None:
+def _take_callers_place(line: socket.socket, env: Mapping[str, str]) -> list[str] | None:
+    """Returns its command, or None if it must start afresh or is gone."""
+    try:
+        streams = socket.recv_fds(line, 1, len(fork_client.STREAMS))[1]
+        caller = json.load(line.makefile())
+        changed = {name for name, _ in env.items() ^ caller["env"].items()}
+        if not all(map(UNREAD.fullmatch, changed)):
+            return None
+        line.sendall(b" ")
+    except (OSError, ValueError):  # Ray has tired of waiting, and ended the caller.
+        return None
+    line.detach()  # It stays open, and the caller ends when this process does.
+    _inherit(caller, streams, changed)
+    _reseed()
+    return caller["command"]
+
+
+def _inherit(caller: Mapping[str, Any], streams: Sequence[int], changed: set[str]) -> None:
     os.setpgid(0, 0)  # Ray ends a worker's whole group.
-    os.chdir(folder)
+    os.chdir(caller["folder"])
     for stream, number in zip(streams, fork_client.STREAMS, strict=True):
         os.dup2(stream, number)
         os.close(stream)
-    for name, value in changes.items():
-        if value is None:
-            del os.environ[name]
+    for name in changed:
+        if name in caller["env"]:
+            os.environ[name] = caller["env"][name]
         else:
-            os.environ[name] = value
+            del os.environ[name]
+    resource.setrlimit(resource.RLIMIT_NOFILE, caller["open_files"])
+    with suppress(OSError):  # A sandbox may refuse.
+        fork_client.OOM_SCORE.write_text(caller["oom_score"])
+
+
+def _reseed() -> None:
+    """Python does so for its own generator."""
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed()
     if torch := sys.modules.get("torch"):

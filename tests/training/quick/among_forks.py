@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 import sys
 import time
 from pathlib import Path
@@ -16,13 +17,18 @@ from tests.support.plans import node, qwen_plan
 
 class Actor:
     def describe(self):
-        came_with = [name for name in ("torch", "verl", "vllm") if name in sys.modules]
+        came_with = [
+            name
+            for name in ("torch", "torch._inductor.runtime.benchmarking", "datasets", "verl", "vllm")
+            if name in sys.modules
+        ]
         import numpy as np
         import torch
 
         print(f"Said by {os.getpid()}")
         draws = [random.random(), np.random.random(), torch.rand(()).item()]
         process = {"pid": os.getpid(), "title": psutil.Process().cmdline()[0].strip()}
+        process["limits"] = [resource.getrlimit(resource.RLIMIT_NOFILE), Path("/proc/self/oom_score_adj").read_text()]
         return process | {"came_with": came_with, "threads": torch.get_num_threads(), "draws": draws}
 
 
@@ -43,6 +49,7 @@ def observe(plan, python):
 
 
 if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))  # Ray raises it.
     plan = qwen_plan(nodes=[node("cuda")])
     with driver._python_for_workers(plan) as python, embedded(plan.config, plan.ray_start_env):
         Path(sys.argv[1]).write_text(json.dumps(observe(plan, python)))

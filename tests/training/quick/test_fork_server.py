@@ -62,11 +62,12 @@ def test_workers_start_without_a_server_whose_imports_went_wrong(tmp_path, env, 
     assert reason in capfd.readouterr().err
 
 
-def test_workers_start_where_the_sockets_path_would_be_too_long(tmp_path, env, monkeypatch):
+def test_workers_start_where_the_sockets_path_would_be_too_long(tmp_path, env, monkeypatch, capfd):
     (deep := tmp_path / ("d" * 110)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(deep))
     with fork_server(env, ["wave"]) as python:
         assert not run(python, tmp_path, env)["is_forked"]
+    assert "too long" in capfd.readouterr().err
 
 
 def test_a_caller_that_is_ended_while_it_waits_leaves_no_worker(tmp_path, env, capfd):
@@ -100,7 +101,8 @@ def test_rays_actors_are_forked_as_the_driver_arranges_it(tmp_path):
     assert ended.returncode == 0, ended.stdout[-9000:]
     first, second, rank = (seen := json.loads((tmp_path / "seen.json").read_text()))["actors"]
     assert [actor["came_with"] for actor in (first, second, rank)] == [["torch"], ["torch"], []]
-    assert first["threads"] == rank["threads"] and first["title"] == rank["title"] == "ray::Actor.describe"
+    assert (first["threads"], first["limits"]) == (rank["threads"], rank["limits"])
+    assert first["title"] == rank["title"] == "ray::Actor.describe"
     assert all(one != other for one, other in zip(first["draws"], second["draws"], strict=True))
     assert f"Said by {first['pid']}" in ended.stdout
     assert seen["outlives_its_kin"] and seen["ends_when_killed"]
