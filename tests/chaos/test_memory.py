@@ -9,7 +9,7 @@ pytestmark = pytest.mark.chaos
 
 
 def private_mib(processes):
-    """Shared pages are left out, since their count moves with whatever else runs on the machine."""
+    """Mapped files are left out, since their count moves with other jobs. Each fork counts what it inherited."""
     sizes = {}
     for process in processes:
         with suppress(psutil.Error):
