@@ -78,7 +78,7 @@ def joined(address: str, config: DictConfig) -> Iterator[None]:
 @contextmanager
 def embedded(config: DictConfig, env_changes: Mapping[str, str | None]) -> Iterator[None]:
     """A Ray for the block, which a run of a sweep borrows from the sweep."""
-    _change_env({**DRIVER_ENV, **EMBEDDED_ENV, **env_changes})
+    _change_env(_embedded_changes(env_changes))
     if not config.ray_kwargs.get("timeline_json_file"):
         os.environ.setdefault("RAY_task_events_max_num_task_in_gcs", str(REMEMBERED_TASKS))
     with (_borrowed if LENDER in os.environ else started)(_init_options(config)):
@@ -87,8 +87,12 @@ def embedded(config: DictConfig, env_changes: Mapping[str, str | None]) -> Itera
 
 def embedded_env(env_changes: Mapping[str, str | None]) -> dict[str, str]:
     """What the workers of an embedded Ray will inherit, before it has started."""
-    env = {**os.environ, **DRIVER_ENV, **EMBEDDED_ENV, **env_changes}
+    env = {**os.environ, **_embedded_changes(env_changes)}
     return {name: value for name, value in env.items() if value is not None}
+
+
+def _embedded_changes(of_the_plan: Mapping[str, str | None]) -> dict[str, str | None]:
+    return {**DRIVER_ENV, **EMBEDDED_ENV, **of_the_plan}
 
 
 @contextmanager

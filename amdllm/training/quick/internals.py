@@ -33,6 +33,11 @@ class ChoosingWorkerExtension:
         return f"{self.worker_extension.__module__}.{self.worker_extension.__name__}"
 
 
+def has_own_extension(rollout: Any) -> bool:
+    """One that the user names replaces the server's choice."""
+    return bool(((rollout.engine_kwargs or {}).get("vllm") or {}).get("worker_extension_cls"))
+
+
 @contextmanager
 def engine_in(standby: Standby) -> Iterator[None]:
     """vLLM makes its engine's process with a multiprocessing context, which it asks one function for."""

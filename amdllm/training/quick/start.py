@@ -41,8 +41,7 @@ def can_start_together(config: DictConfig) -> bool:
     if has_other_servers or has_own_parts or not (is_colocated and is_wanted("quick_start")):
         return False
     if rollout.name == "vllm":
-        has_own_extension = (rollout.engine_kwargs.get("vllm") or {}).get("worker_extension_cls")
-        return internals.replica_loader("vllm") is _load_vllm_replica and not has_own_extension
+        return internals.replica_loader("vllm") is _load_vllm_replica and not internals.has_own_extension(rollout)
     return rollout.name == "transformers"
 
 

@@ -21,7 +21,7 @@ from amdllm.planning.speed import FINAL_ONLY, KEEP_COMPILED, NO_HOLD
 from amdllm.training.quick import standby
 from amdllm.training.quick.compile_cache import CompileCache
 from amdllm.training.quick.hold import LOOK_EVERY_S, begin_hold
-from amdllm.training.quick.internals import ChoosingWorkerExtension, PlacedRank, engine_in
+from amdllm.training.quick.internals import ChoosingWorkerExtension, PlacedRank, engine_in, has_own_extension
 from amdllm.training.quick.vllm_worker import HOLD_VARIABLE, SharingExtension
 
 NEED_A_SPAWN = {"numa_bind", "mm_tensor_ipc"}  # The one wraps the new process, and the other hands it a queue.
@@ -44,10 +44,9 @@ class Server(ChoosingWorkerExtension, vLLMHttpServer):
             self.compile_cache.mark_sound()
 
     async def sleep(self) -> None:
-        """One that stays awake would keep tens of GiB of scratch through the update, which no estimate can foresee."""
+        """One that stays awake would keep its scratch through the update, and no estimate can foresee how much."""
         await super().sleep()
-        has_our_extension = not _engine_options(self.config).get("worker_extension_cls")
-        if self.node_rank == 0 and has_our_extension and not self.config.free_cache_engine:
+        if self.node_rank == 0 and not (self.config.free_cache_engine or has_own_extension(self.config)):
             await self.collective_rpc(SharingExtension.release_scratch.__name__)
 
     async def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,14 +68,10 @@ class Server(ChoosingWorkerExtension, vLLMHttpServer):
 class Replica(vLLMReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        options = _engine_options(self.config)
+        options = (self.config.engine_kwargs or {}).get("vllm") or {}
         has_one_engine = self.nnodes == 1 and self.config.data_parallel_size == 1
         may_stand_by = is_wanted("quick_start") and has_one_engine and NEED_A_SPAWN.isdisjoint(options)
         self.server_class = SimpleNamespace(options=_with_a_standby) if may_stand_by else ray.remote(Server)
-
-
-def _engine_options(config: Any) -> dict[str, Any]:
-    return (config.engine_kwargs or {}).get("vllm") or {}
 
 
 def _with_a_standby(*, runtime_env: dict[str, Any], **options: Any) -> Any:
