@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 import pytest
 
+from amdllm.planning.memory.fixed_cache import CACHE
 from tests.support.inputs import described_model
 from tests.support.plans import OFFLINE, fixes, node, plan, spelt_out
 
@@ -74,6 +75,24 @@ def test_a_rollout_that_never_sleeps_counts_in_every_phase():
     assert all("kv_cache" in parts for parts in planned("rollout.free_cache_engine=false").memory.phases.values())
 
 
+@pytest.mark.parametrize(("written", "size"), [("30000000000", 30 * 10**9), ("30G", 30 * GIB), ("29.5g", 295 * 10**8)])
+def test_a_fixed_cache_is_counted_in_place_of_the_share(written, size):
+    found = planned(f"+{CACHE}={written} rollout.gpu_memory_utilization=0.9")
+    assert found.problems == [] and found.memory.phases["generate"]["kv_cache"] == size
+
+
+def test_vllm_does_not_stay_awake_with_a_fixed_cache_that_the_update_needs():
+    def sleeps(size):
+        found = planned(f"data.train_batch_size=256 data.max_response_length=512 +{CACHE}={size}")
+        return found.config.actor_rollout_ref.rollout.free_cache_engine
+
+    assert (sleeps("10G"), sleeps("120G")) == (False, True)
+
+
+def test_sglang_is_not_held_to_vllms_fixed_cache():
+    assert planned(f"rollout.name=sglang +{CACHE}=1G").memory == planned("rollout.name=sglang").memory
+
+
 def test_lora_trains_few_weights_and_needs_no_reference_of_its_own():
     phases = planned("model.lora_rank=32 actor.use_kl_loss=true").memory.phases
     assert phases["update"]["optimizer"] < 0.05 * phases["update"]["weights"] and "reference" not in phases
@@ -138,6 +157,9 @@ def test_what_the_user_sets_stays_and_the_rest_follows():
         ),
         ("rollout.gpu_memory_utilization=0.03", "too small for its weights", "rollout.gpu_memory_utilization=0.1"),
         ("rollout.gpu_memory_utilization=1.0", "'generate' needs", "rollout.gpu_memory_utilization=0.75"),
+        (f"+{CACHE}=190G", "'generate' needs", f"++{CACHE}=null"),
+        (f"+{CACHE}=1M", "KV cache is 0.9 GiB too small", f"++{CACHE}=null"),
+        *((f"+{CACHE}={size}", "cannot read", f"++{CACHE}=null") for size in ("20GB", "1.5G", "2e10", "-1")),
     ],
 )
 def test_what_does_not_fit_gets_the_cheapest_change_that_does(words, message, fix):

@@ -1,6 +1,6 @@
 import pytest
 
-from amdllm.planning.memory.beside import CACHE
+from amdllm.planning.memory.fixed_cache import CACHE
 from amdllm.planning.speed import EXECUTOR, FINAL_ONLY, KEEP_COMPILED, NO_HOLD, SCHEDULER
 from tests.support.plans import BASE, node, plan, qwen_plan, spelt_out
 

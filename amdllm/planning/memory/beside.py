@@ -3,12 +3,11 @@
 from amdllm.planning.draft import ACTOR, ROLLOUT, Draft
 from amdllm.planning.environment import Environment
 from amdllm.planning.memory.estimate import ROLLOUT_WORKING_BYTES, SHARE, Load, bytes_of, cache_bytes, loading_bytes
+from amdllm.planning.memory.fixed_cache import CACHE, OPTIONS
 from amdllm.planning.memory.search import AIMS
 from amdllm.planning.site import Site
 from amdllm.planning.speed import NO_HOLD, has_quick_start
 
-OPTIONS = f"{ROLLOUT}.engine_kwargs.vllm"
-CACHE = f"{OPTIONS}.kv_cache_memory_bytes"
 # The estimate holds with these.
 KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce", "scheduler_cls"}
 

@@ -9,6 +9,7 @@ from amdllm.models.size import ModelSize
 from amdllm.planning.batches import MICRO_BATCH
 from amdllm.planning.draft import ACTOR, JUDGE, MODEL, REFERENCE, ROLLOUT
 from amdllm.planning.lengths import BUDGET, CONTEXT, CRITIC_BUDGET
+from amdllm.planning.memory.fixed_cache import CACHE
 from amdllm.planning.parallel import EP, FSDP, TP
 
 Parts = dict[str, int]
@@ -114,7 +115,8 @@ class _Rollout:
         weight_bytes = 1 if settings(f"{ROLLOUT}.quantization") else self.value_bytes
         self.weights = size.parameters() * weight_bytes // max(settings(TP), settings(EP))
         self.working = ROLLOUT_WORKING_BYTES + 3 * 4 * settings(f"{ROLLOUT}.max_num_seqs") * size.vocabulary
-        self.cache = int(settings(SHARE) * load.gpu_bytes) - self.weights - self.working
+        fixed = settings(CACHE) if settings(f"{ROLLOUT}.name") == "vllm" else None
+        self.cache = fixed or int(settings(SHARE) * load.gpu_bytes) - self.weights - self.working
 
     def parts(self) -> Parts:
         return {"rollout": self.weights + self.working, "kv_cache": max(self.cache, 0)}

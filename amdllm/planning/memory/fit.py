@@ -14,6 +14,7 @@ from amdllm.planning.lengths import longest_sequence, sequence_shards
 from amdllm.planning.memory.awake import staying_awake
 from amdllm.planning.memory.beside import start_beside_the_ranks
 from amdllm.planning.memory.estimate import GIB, MODELS, Load, Parts, Settings, cache_shortfall, estimate
+from amdllm.planning.memory.fixed_cache import CACHE, read_fixed_cache
 from amdllm.planning.memory.judge import place_judge
 from amdllm.planning.memory.search import REFERENCE_OFFLOAD, Changes, Search, changed, fits
 from amdllm.planning.site import Site
@@ -46,6 +47,7 @@ def plan_memory(draft: Draft, site: Site, sizes: dict[str, ModelSize], env: Envi
     if site.platform == "cpu":
         return None
     gpu_bytes = int(draft["memory.gpu_gib"] * GIB) if draft["memory.gpu_gib"] else site.gpu_bytes
+    read_fixed_cache(draft)
     if draft[f"{JUDGE}.enable"]:
         place_judge(draft, sizes.get(JUDGE), gpu_bytes)
     load = _load(draft, sizes, gpu_bytes)
@@ -161,8 +163,9 @@ def _shortage(load: Load, settings: Settings) -> str:
     memory = Memory(load.gpu_bytes, estimate(load, settings))
     peak, phase = memory.peak
     if peak <= load.gpu_bytes:
-        short = cache_shortfall(load, settings) / GIB
-        return f"By the estimate, the rollout's share is {short:.1f} GiB too small for its weights and one sequence."
+        short = f"is {cache_shortfall(load, settings) / GIB:.1f} GiB too small for"
+        lack = f"KV cache {short} one sequence" if settings(CACHE) else f"share {short} its weights and one sequence"
+        return f"By the estimate, the rollout's {lack}."
     largest = sorted(memory.phases[phase].items(), key=lambda part: -part[1])[:4]
     parts = ", ".join(f"{name} {size / GIB:.0f}" for name, size in largest)
     return f"By the estimate, '{phase}' needs {peak / GIB:.0f} GiB of a GPU's {load.gpu_bytes / GIB:.0f} ({parts})."

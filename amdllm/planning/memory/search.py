@@ -10,6 +10,7 @@ from amdllm.planning.batches import MICRO_BATCH, divisors
 from amdllm.planning.draft import ACTOR, REFERENCE, ROLLOUT
 from amdllm.planning.lengths import BUDGET, CONTEXT, CRITIC_BUDGET
 from amdllm.planning.memory.estimate import MODELS, SHARE, Load, Settings, cache_shortfall, estimate
+from amdllm.planning.memory.fixed_cache import CACHE
 from amdllm.planning.parallel import FSDP, TP
 
 Changes = dict[str, Any]
@@ -124,15 +125,16 @@ class Search:
 
     @cached_property
     def _rollouts(self) -> list[Changes]:
-        """Those with which vLLM starts. A shorter context is free, then comes the nearest share, and then more GPUs."""
+        """Those with which vLLM starts. A shorter context is free. Then come the share, a fixed cache and more GPUs."""
         tp, share, context = map(self.settings, (TP, SHARE, CONTEXT))
         sizes = [tp, *(size for size in self.rollout_sizes if size > tp and self.gives_way)]
         steps = [step / 20 for step in range(2, 19)] if self._may_change(SHARE) else []
         shares = sorted({share, *steps}, key=lambda other: (abs(other - share), other))
         contexts = [context, self.load.sequence_tokens] if self._may_change(CONTEXT) else [context]
+        caches: list[Changes] = [{}, {CACHE: None}] if self.gives_way and self.settings(CACHE) else [{}]
         found = []
-        for size, share in product(sizes, shares):
-            options = ({TP: size, SHARE: share, CONTEXT: tokens} for tokens in contexts)
+        for size, cache, share in product(sizes, caches, shares):
+            options = (cache | {TP: size, SHARE: share, CONTEXT: tokens} for tokens in contexts)
             found += [each for each in options if not cache_shortfall(self.load, changed(self.settings, each))][:1]
         return found
 
