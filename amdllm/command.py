@@ -5,7 +5,8 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -30,7 +31,18 @@ class Output:
 
     def document(self, content: Any) -> None:
         if self.as_json:
-            print(json.dumps(content, indent=2))
+            with while_stdout_is_read():
+                print(json.dumps(content, indent=2))
+
+
+@contextmanager
+def while_stdout_is_read() -> Iterator[None]:
+    """Its reader may leave early, as `head` does, or be stopped by the same Ctrl-C."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # Python would complain once more when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class FileArguments(argparse.ArgumentParser):

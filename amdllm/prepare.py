@@ -22,7 +22,6 @@ Those commands take the same sources in data.train_files, so preparing first is 
 """
 
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -30,7 +29,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
-from amdllm.command import DONE, FileArguments, Output, run_command
+from amdllm.command import DONE, FileArguments, Output, run_command, while_stdout_is_read
 from amdllm.data.records import OPTIONS, SHAPES, DataError, Reading, Record
 from amdllm.data.sources import Source
 from amdllm.problems import Refusal, reading_fault, refusal
@@ -84,11 +83,8 @@ def _print(rows: Iterable[Record], as_array: bool) -> int:
             spool.write(f"{opening}{encode(row.fields)}\n".encode(errors="backslashreplace"))
         spool.write(b"]\n" if as_array else b"")
         spool.seek(0)
-        try:
+        with while_stdout_is_read():
             shutil.copyfileobj(spool, sys.stdout.buffer)
-            sys.stdout.flush()
-        except BrokenPipeError:  # As under `| head`. Python would complain once more when it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return count
 
 

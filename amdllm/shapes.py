@@ -18,7 +18,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from amdllm.command import DONE, FileArguments, Output, run_command
+from amdllm.command import DONE, FileArguments, Output, run_command, while_stdout_is_read
 from amdllm.planning.experts import model_config
 from amdllm.runs.gemms import print_ranking
 from amdllm.tuned.gemm.census import Census
@@ -39,12 +39,13 @@ def show_shapes(words: Sequence[str], output: Output) -> int:
         calls = census.calls()
     shapes = ranked(calls, arguments.by, platform)
     if output.as_json:  # An entry at a time: indented as a whole, a long list takes ten times its size in memory.
-        print("[", end="")
-        for index, shape in enumerate(shapes[: arguments.top]):
-            figures = {"calls": calls[shape], "counted": census.is_counted(shape)}
-            entry = shape._asdict() | figures | {"estimated_us": round(estimated_us(shape, platform), 3)}
-            print("," * bool(index), json.dumps(entry), sep="\n  ", end="")
-        print("\n]")
+        with while_stdout_is_read():
+            print("[", end="")
+            for index, shape in enumerate(shapes[: arguments.top]):
+                figures = {"calls": calls[shape], "counted": census.is_counted(shape)}
+                entry = shape._asdict() | figures | {"estimated_us": round(estimated_us(shape, platform), 3)}
+                print("," * bool(index), json.dumps(entry), sep="\n  ", end="")
+            print("\n]")
     else:
         top = shapes[: arguments.top or ROWS_SHOWN]
         print_ranking(output.console(), top, calls, platform, census.is_counted if arguments.logs else bool)

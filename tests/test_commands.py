@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,8 @@ import pytest
 
 from amdllm.__main__ import VERBS
 from amdllm.hardware.devices import find_gpus
-from tests.support.commands import SHELL, run
+from tests.support.commands import SHELL, command, run
+from tests.support.inputs import described_model
 from tests.support.plans import OFFLINE
 
 HEAVY = {"torch", "ray", "verl", "transformers"}
@@ -49,3 +51,20 @@ def test_a_refusal_has_status_2_no_traceback_and_a_json_form(address, message):
     result = run("train", "+recipe=grpo_tiny", "output=json", f"cluster.address={address}")
     assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
     assert json.loads(result.stdout)["problems"][0]["keys"] == ["cluster.address"]
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        (["plan", "+recipe=no_such_recipe", "output=json"], 2),
+        (["plan", "+recipe=grpo_qwen", "platform=mi300x", "output=json", *OFFLINE], 0),
+        (["shapes", "--json", "--model", described_model()], 0),
+    ],
+    ids=["refusal", "document", "list"],
+)
+def test_a_reader_that_has_left_changes_no_status_and_causes_no_traceback(words, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as pipe:
+        ended = subprocess.run(command(*words), env=SHELL, stdout=pipe, stderr=subprocess.PIPE, text=True, timeout=300)
+    assert ended.returncode == status and "BrokenPipe" not in ended.stderr
