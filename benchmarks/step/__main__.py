@@ -72,12 +72,13 @@ def _command(given) -> str:
 if __name__ == "__main__":
     parser = shared_arguments(__doc__)
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=USUAL, help="with none, it only reports")
-    parser.add_argument("--best", type=arms.stock_choice, default=arms.likely_best(), help="as engine.py finds it")
+    parser.add_argument("--best", type=arms.stock_choice, help="as engine.py finds it")
     parser.add_argument("--again", action="store_true", help="run the arms even if the journal holds them")
     parser.add_argument("--starts", action="store_true", help="also show which processes were busy when in each start")
     parser.add_argument("--journal", type=Path, help="by default in FOLDER")
     parser.add_argument("--results", type=Path, help="by default benchmarks/results/step.json, and in FOLDER for --cpu")
     given = parser.parse_args()
+    given.best = given.best or arms.likely_best(given.cpu)
     journal_file = given.journal or given.folder / ("journal-cpu.jsonl" if given.cpu else "journal.jsonl")
     results = given.results or (given.folder if given.cpu else arms.ROOT / "benchmarks/results") / "step.json"
     signal.signal(signal.SIGTERM, signal.default_int_handler)

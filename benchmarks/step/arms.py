@@ -94,8 +94,8 @@ def amdllm(setting: Setting, workload: Workload, further: Sequence[str] = ()) ->
     return _words(_job(setting, workload), "platform=cpu" if setting.on_cpu else "", *further)
 
 
-def likely_best() -> str:
-    return "fsdp+liger" if find_spec("liger_kernel") else "fsdp"
+def likely_best(on_cpu: bool) -> str:
+    return "fsdp+liger" if find_spec("liger_kernel") and not on_cpu else "fsdp"
 
 
 def stock_choice(text: str) -> str:

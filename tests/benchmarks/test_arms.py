@@ -33,6 +33,11 @@ def test_verl_accepts_the_best_settings(gib, name, choice):
     assert config.rollout.engine_kwargs.vllm.distributed_executor_backend == "uni"
 
 
+def test_stock_gets_an_installed_liger_only_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(arms, "find_spec", lambda name: name == "liger_kernel")
+    assert (arms.likely_best(on_cpu=False), arms.likely_best(on_cpu=True)) == ("fsdp+liger", "fsdp")
+
+
 def test_every_setting_of_the_job_is_the_same_in_the_stock_arms():
     setting, workload = gpu(79), WORKLOADS["a"]
     job = set(arms.amdllm(setting, workload))
