@@ -5,6 +5,7 @@ Each step takes WEIGHTLESS_STEP_S and gives every sequence the same token. Nothi
 
 import os
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -90,4 +91,7 @@ def _worker_class():
 def __getattr__(name):
     if name != "worker":
         raise AttributeError(name)
-    return _worker_class()
+    worker = _worker_class()
+    if mark := os.environ.get("WEIGHTLESS_MARK"):
+        Path(mark).touch()  # vLLM makes the worker next.
+    return worker

@@ -19,7 +19,6 @@ from omegaconf import OmegaConf
 from verl.workers.rollout.llm_server import LLMServerManager
 
 from amdllm.cluster.connection import embedded, embedded_env
-from amdllm.planning.cache import cache_root
 from amdllm.training.quick import internals
 from amdllm.training.quick.fork_server import fork_server
 from amdllm.training.quick.places import place_of_this_process
@@ -32,7 +31,7 @@ SETTINGS = """
     +ray_kwargs.ray_init.num_gpus=1 ray_kwargs.ray_init.num_cpus=16 memory.check=false
 """
 MASK = {"CUDA_VISIBLE_DEVICES": "0"}
-HELD_S = 20  # From the server's launch, which takes a lock on its cache.
+HELD_S = 5  # From when the engine is about to make its worker.
 
 
 class Rank:
@@ -70,7 +69,7 @@ async def observe(config):
     manager = LLMServerManager(config=config, worker_group=SimpleNamespace(workers=[rank], world_size=1))
     await internals.start_empty_balancer(manager)
     client, start = manager.get_client(), asyncio.create_task(internals.start_servers(manager, [place]))
-    while not (start.done() or any(cache_root().glob("vllm/*/0.lock"))):
+    while not (start.done() or Path(os.environ["WEIGHTLESS_MARK"]).exists()):
         await asyncio.sleep(1)
     await asyncio.wait([start], timeout=HELD_S)
     released_at = time.time()

@@ -23,6 +23,7 @@ def seen(request, tmp_path_factory):
     write_random_model(scratch / "model", "qwen2", vocab_size=len(WORDS) + 3, max_position_embeddings=4096)
     path = f"{REPOSITORY}:{REPOSITORY}/tests/support/weightless_vllm:{VLLM}:{SHELL.get('PYTHONPATH', '')}".rstrip(":")
     env = SHELL | {"PYTHONPATH": path, "AMDLLM_CACHE": str(scratch / "cache"), "WEIGHTLESS_STEP_S": "0.05"}
+    env["WEIGHTLESS_MARK"] = str(scratch / "at-the-worker")
     command = [sys.executable, Path(__file__).with_name("beside_a_rank.py"), scratch / "model", scratch / "seen.json"]
     command += request.param.split()
     ended = subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
