@@ -65,6 +65,6 @@ def test_a_refusal_has_status_2_no_traceback_and_a_json_form(address, message):
 def test_a_reader_that_has_left_changes_no_status_and_causes_no_traceback(words, status):
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer) as pipe:
+    with os.fdopen(writer, "w") as pipe:
         ended = subprocess.run(command(*words), env=SHELL, stdout=pipe, stderr=subprocess.PIPE, text=True, timeout=300)
     assert ended.returncode == status and "BrokenPipe" not in ended.stderr
