@@ -9,6 +9,7 @@ from tests.support.modes import rewards_with_kl, train_in_modes
 
 pytestmark = pytest.mark.modes
 LENGTH = 300
+LINGER_S = 1.5  # verl asks again for a paused answer after 1 s. With a shorter step, the next batch would go first.
 WORDS_OF_THE_RUN = f"""
     data.max_response_length={LENGTH} rollout.ignore_eos=true data.train_batch_size=2 actor.ppo_mini_batch_size=2
     rollout.n=4 rollout.max_num_seqs=8 trainer.total_training_steps=4 trainer.val_before_train=false
@@ -19,7 +20,7 @@ WORDS_OF_THE_RUN = f"""
 def run(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("async")
     write_random_model(scratch / "model", "llama", vocab_size=len(WORDS) + 3, max_position_embeddings=1024)
-    return train_in_modes(scratch, ["reinforce_pp", "async"], f"model={scratch}/model {WORDS_OF_THE_RUN}")
+    return train_in_modes(scratch, ["reinforce_pp", "async"], f"model={scratch}/model {WORDS_OF_THE_RUN}", LINGER_S)
 
 
 def test_an_answer_is_begun_by_older_weights_and_ended_by_the_newer(run):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ def put_and_keep(keys, partition_id, fields=None, **options):
             for row, value in zip(rows, column.unbind(), strict=True):
                 row[name] = value.clone()
         keep("batch", rows)
+        time.sleep(float(os.environ.get("WITNESS_LINGER_S", 0)))
     return batch
 
 
