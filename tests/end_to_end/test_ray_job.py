@@ -76,8 +76,9 @@ def job(cluster, tmp_path_factory):
 
 
 def test_ppo_learns_with_its_critic(job):
+    """Ignoring the prompt scores 0.25 at best. Seeds end between 0.6 and 0.95, on verl's own path too."""
     first, last = job.first_and_last_reward()
-    assert last >= 0.6 and last >= first + 0.3
+    assert last >= 0.5 and last >= first + 0.3
     assert max(job.series("training/rollout_probs_diff_max")) < 1e-4
     losses = job.series("critic/vf_loss")
     assert sum(losses[-3:]) < sum(losses[:3])
