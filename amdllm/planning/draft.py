@@ -79,10 +79,15 @@ class Draft:
         self.problems.append(warning(self._in_context(message, keys), *keys, fix=self._as_fix(mend)))
 
     def translate(self, old: str, new: str, value: Any) -> None:
-        reset = {old: self.job.stock.get(old, Unset)}
-        self._old_names[new] = reset
+        self.rename(old, new, value)
         self.advise(f"verl does not read this key, so its value goes to {new}.", old, mend={new: value})
+
+    def rename(self, old: str, new: str, value: Any) -> None:
+        """A fix of the new key then takes back the old one too."""
+        reset = {old: self.job.stock.get(old, Unset)}
+        self._old_names[new] = self._old_names.get(old, reset)
         self.replace(new, value, f"Translated from {old}.")
+        self._reasons.pop(old, None)
         self.set_as_given({new: value} | ({} if old in self.job.stock else reset))
 
     def _in_context(self, message: str, keys: Iterable[str]) -> str:

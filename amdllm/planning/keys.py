@@ -30,6 +30,20 @@ def translate_moved_keys(draft: Draft) -> None:
             draft.translate(key, new, value)
 
 
+def spell_vllm_options(draft: Draft) -> None:
+    """vLLM takes an option with dashes too, and the plan looks for each with underscores."""
+    section = f"{ROLLOUT}.engine_kwargs.vllm."
+    for key, value in _changed(draft).items():
+        option, dot, rest = key.removeprefix(section).partition(".")
+        if not key.startswith(section) or "-" not in option:
+            continue
+        new = section + option.replace("-", "_") + dot + rest
+        if new in draft.job.typed and draft[new] != value:
+            draft.reject(f"One option of vLLM is given as both {value} and {draft[new]}.", key, new, mend={key: Unset})
+        else:
+            draft.rename(key, new, value)
+
+
 def check_unread_keys(draft: Draft) -> None:
     rules = read_conf("verl_keys.yaml")
     for key in filter(draft.is_read, _changed(draft)):

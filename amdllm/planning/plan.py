@@ -139,6 +139,7 @@ def check_keys(draft: Draft, shell: Mapping[str, str]) -> None:
     refuse_fitting_keys(draft)
     keys.settle_strays(draft)
     keys.translate_moved_keys(draft)
+    keys.spell_vllm_options(draft)
     check_values(draft, shell)
     draft.derive_from_conf("defaults.yaml")
     check_interpolations(draft, shell, may_wait=True)

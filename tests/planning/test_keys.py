@@ -183,3 +183,20 @@ def test_a_setting_that_does_less_than_it_seems_gets_a_warning(words, message):
 )
 def test_a_key_that_something_reads_is_left_alone(words):
     assert base_plan(words).problems == []
+
+
+@pytest.mark.parametrize("section", ["vllm", "rollout.engine_kwargs.vllm"])
+def test_an_option_of_vllm_means_the_same_with_dashes(section):
+    options = "kv-cache-memory-bytes=2G distributed-executor-backend=mp hf-overrides.own-key=1"
+    words = " ".join(f"+{section}.{option}" for option in options.split())
+    dashed = base_plan(words)
+    plain = base_plan(words.replace("-", "_").replace("own_key", "own-key"))
+    assert dashed.config.actor_rollout_ref.rollout.engine_kwargs == plain.config.actor_rollout_ref.rollout.engine_kwargs
+    assert not dashed.is_broken
+
+
+@pytest.mark.parametrize("words", ["kv-cache-memory-bytes=lots", "max-logprobs=1 max_logprobs=2"])
+def test_the_fix_of_an_option_with_dashes_takes_it_back(words):
+    words = " ".join(f"+rollout.engine_kwargs.vllm.{word}" for word in words.split())
+    broken = base_plan(words)
+    assert len(broken.problems) == 1 and base_plan(words, *fixes(broken)).problems == []

@@ -81,6 +81,11 @@ def test_a_fixed_cache_is_counted_in_place_of_the_share(written, size):
     assert found.problems == [] and found.memory.phases["generate"]["kv_cache"] == size
 
 
+def test_a_fixed_cache_is_counted_when_spelt_with_dashes():
+    found = planned("+rollout.engine_kwargs.vllm.kv-cache-memory-bytes=30G")
+    assert found.memory.phases["generate"]["kv_cache"] == 30 * GIB
+
+
 def test_vllm_does_not_stay_awake_with_a_fixed_cache_that_the_update_needs():
     def sleeps(size):
         found = planned(f"data.train_batch_size=256 data.max_response_length=512 +{CACHE}={size}")
