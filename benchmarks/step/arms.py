@@ -115,6 +115,8 @@ def environment(setting: Setting, side: str, caches: Path) -> dict[str, str]:
         modules = "amdllm.training.cpu.platform,benchmarks.step.stock_on_cpu"
         threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "OMP_WAIT_POLICY": "PASSIVE"}
         return env | threads | {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": modules, "TQ_NUM_THREADS": "1"}
+    # Inductor moves Triton's cache when it compiles, so a start that loads vLLM's graphs would look in another place.
+    env["TRITON_CACHE_DIR"] = str(caches / "triton")
     return with_flash_attn(env) | ({"VLLM_DISABLE_COMPILE_CACHE": "0"} if side == "best" else {})
 
 

@@ -56,6 +56,12 @@ def test_each_side_keeps_its_caches_apart_and_amdllm_is_left_to_manage_those_of_
     assert env.keys().isdisjoint({"VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CACHE", "AMDLLM_CACHE"})
 
 
+@pytest.mark.parametrize("side", ["best", "published"])
+def test_stock_finds_its_triton_kernels_again(side, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "/elsewhere")
+    assert arms.environment(gpu(79), side, Path("/caches"))["TRITON_CACHE_DIR"].startswith("/caches/")
+
+
 def test_an_arm_names_the_parts_that_it_lacks_or_the_only_ones_that_it_has():
     assert parts_off("amdllm") == []
     assert parts_off("amdllm-fused_head") == ["fused_head"]
