@@ -14,7 +14,8 @@ step. MFU counts every token of the batch, including those that amdllm does not 
 each side's processes are looked at twice a second, for --starts.
 
 Each step goes to the journal as it ends. An arm that it holds for this machine, these settings and this code is not
-run again. A ratio takes amdllm's latest run and the baseline's fastest, and only from one machine.
+run again. A ratio takes amdllm's latest run and the baseline's fastest, and only from one machine. It is marked as
+unfair if the host's cores ran at different speeds for the two (pace.py).
 """
 
 import shlex

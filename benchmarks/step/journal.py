@@ -18,6 +18,7 @@ class Step:
     update_mfu: float | None
     peak_gib: float | None  # On the whole device, so far.
     timeline: tuple[Stretch, ...] = ()  # Of the start, which the first step ends.
+    loop_ms: float | None = None  # Of a fixed Python loop, timed beside the step.
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 
 from benchmarks.step.journal import Run, Step
 
@@ -18,6 +19,7 @@ class Incomparable(Exception):
 class Ratio:
     value: float
     each_step: list[float]  # Empty for a start, which is timed once.
+    drift: float | None  # How many times as fast the host ran Python for amdllm as for stock.
     stock: Run
     amdllm: Run
 
@@ -32,14 +34,15 @@ def throughput_ratio(runs: list[Run], baseline: str) -> Ratio:
     stock, ours = _pair(timed, lambda run: run.arm == baseline, f"{baseline[0]}_amdllm", _seconds_a_token)
     seconds = [(theirs, own) for (_, theirs), (_, own) in zip(timed_steps(stock), timed_steps(ours), strict=False)]
     whole = sum(theirs for theirs, _ in seconds) / sum(own for _, own in seconds)
-    return Ratio(whole, [theirs / own for theirs, own in seconds], stock, ours)
+    drift = _drift(stock.steps[1:], ours.steps[1:])
+    return Ratio(whole, [theirs / own for theirs, own in seconds], drift, stock, ours)
 
 
 def startup_ratio(runs: list[Run], caches: str) -> Ratio:
     """On workload A, against the stock arm that was quickest to start."""
     alike = [run for run in runs if run.caches == caches]
     stock, ours = _pair(alike, lambda run: run.arm in ("a_published", "a_best"), "a_amdllm", _startup_s)
-    return Ratio(_startup_s(stock) / _startup_s(ours), [], stock, ours)
+    return Ratio(_startup_s(stock) / _startup_s(ours), [], _drift(stock.steps[:1], ours.steps[:1]), stock, ours)
 
 
 def all_ratios(runs: list[Run]) -> dict[str, Ratio | Incomparable]:
@@ -75,6 +78,12 @@ def _did_the_same_work(one: Run, other: Run) -> bool:
         and math.isclose(step.reward, twin.reward, abs_tol=1e-5)
         for step, twin in zip(one.steps, other.steps, strict=False)
     )
+
+
+def _drift(stock: list[Step], ours: list[Step]) -> float | None:
+    pairs = zip(stock, ours, strict=False)
+    each_step = [theirs.loop_ms / own.loop_ms for theirs, own in pairs if theirs.loop_ms and own.loop_ms]
+    return fmean(each_step) if each_step else None
 
 
 def _seconds_a_token(run: Run) -> float:

@@ -11,6 +11,7 @@ from benchmarks.step.journal import Run
 from benchmarks.step.ratios import Incomparable, Ratio, timed_steps
 
 COLUMNS = {"gen": "generate", "old_log_prob": "old", "ref": "ref", "update_actor": "update", "update_weights": "sync"}
+MOST_DRIFT = 1.25
 
 
 def print_report(runs: list[Run], ratios: dict[str, Ratio | Incomparable]) -> None:
@@ -70,4 +71,7 @@ def _describe(ratio: Ratio) -> str:
     spread = f"one start each, against {ratio.stock.arm}"
     if steps := ratio.each_step:
         spread = f"{min(steps):.2f} to {max(steps):.2f} over {len(steps)} steps"
-    return f"{ratio.value:.2f}  ({spread}; {ratio.amdllm.hardware})"
+    line = f"{ratio.value:.2f}  ({spread}; {ratio.amdllm.hardware})"
+    if ratio.drift and not 1 / MOST_DRIFT <= ratio.drift <= MOST_DRIFT:
+        line += f"  Unfair: the cores ran {ratio.drift:.2f} times as fast for amdllm. Run both --again."
+    return line

@@ -14,6 +14,7 @@ from amdllm.cluster.processes import ending_descendants
 from benchmarks.device_memory import SAMPLE_EVERY_S, MemoryTrace, planned_memory
 from benchmarks.step import arms, journal
 from benchmarks.step.journal import Run, Step
+from benchmarks.step.pace import Pace
 from benchmarks.step.setting import Setting, digest
 from benchmarks.step.timeline import Timeline
 
@@ -84,9 +85,9 @@ def run_arm(setting: Setting, arm: Arm, steps: int, journal_file: Path, command:
     trace = None if setting.on_cpu else MemoryTrace()
     with ending_descendants():
         began, process = time.monotonic(), _start(setting, arm, folder)
-        timeline = Timeline(process.pid, began)
-        for number, metrics in _logged_steps(process, folder, trace):
-            step = _step(number, time.monotonic() - began, metrics, trace)
+        timeline, pace = Timeline(process.pid, began), Pace()
+        for number, metrics in _logged_steps(process, folder, [pace, trace] if trace else [pace]):
+            step = replace(_step(number, time.monotonic() - began, metrics, trace), loop_ms=pace.lap())
             if number == 1:
                 step = replace(step, timeline=tuple(timeline.stop()))
             estimate = planned_memory(folder / "run") if arm.side == "amdllm" else None
@@ -111,7 +112,9 @@ def _start(setting: Setting, arm: Arm, folder: Path) -> subprocess.Popen:
         return subprocess.Popen(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
 
-def _logged_steps(process: subprocess.Popen, folder: Path, trace: MemoryTrace | None) -> Iterator[tuple[int, dict]]:
+def _logged_steps(
+    process: subprocess.Popen, folder: Path, gauges: list[Pace | MemoryTrace]
+) -> Iterator[tuple[int, dict]]:
     """As verl's file logger writes them, in every arm. A restart of amdllm empties the file."""
     logged, seen = folder / "steps.jsonl", 0
     while True:
@@ -124,8 +127,8 @@ def _logged_steps(process: subprocess.Popen, folder: Path, trace: MemoryTrace | 
             tail = "\n".join((folder / "log").read_text(errors="replace").splitlines()[-LOG_LINES:])
             raise SystemExit(f"{tail}\n\nThe run ended or restarted before its last step. Its log is {folder / 'log'}.")
         seen = len(lines)
-        if trace:
-            trace.sample()
+        for gauge in gauges:
+            gauge.sample()
         time.sleep(SAMPLE_EVERY_S)
 
 

@@ -12,9 +12,9 @@ from benchmarks.step.report import print_report, write_results
 CLOCK = count()
 
 
-def run(arm, seconds, machine="one", caches="cold", tokens=1000, reward=0.5):
+def run(arm, seconds, machine="one", caches="cold", tokens=1000, reward=0.5, loop_ms=None):
     ends = enumerate(accumulate(seconds), 1)
-    steps = [Step(number, ended, tokens, reward, {"gen": 1.0}, 0.3, 50.0) for number, ended in ends]
+    steps = [Step(number, ended, tokens, reward, {"gen": 1.0}, 0.3, 50.0, (), loop_ms) for number, ended in ends]
     return Run(f"{next(CLOCK):06}", arm, machine, f"GPU {machine}", caches, "command", [], "", None, steps)
 
 
@@ -45,6 +45,17 @@ def test_starts_are_compared_only_with_the_same_state_of_caches():
     assert str(all_ratios([*cold, run("a_amdllm", [50], caches="warm")])["startup"]) == "not measured"
     ratios = all_ratios([*cold, run("a_amdllm", [50], caches="warm"), run("a_best", [150], caches="warm")])
     assert (ratios["startup"].value, ratios["startup_cold"].value) == (3, 1.5)
+
+
+@pytest.mark.parametrize(
+    ("loop_ms", "drift", "is_unfair"), [(1.0, 2, True), (4.0, 0.5, True), (2.0, 1, False), (None, None, False)]
+)
+def test_a_ratio_is_marked_if_the_cores_changed_speed(loop_ms, drift, is_unfair, capsys):
+    runs = [run("a_best", [170, 20], loop_ms=2.0), run("a_amdllm", [80, 5], loop_ms=loop_ms)]
+    ratios = all_ratios(runs)
+    print_report(runs, ratios)
+    assert ratios["a_best"].drift == ratios["startup_cold"].drift == drift
+    assert capsys.readouterr().out.count("Unfair") == 2 * is_unfair
 
 
 def test_the_journal_survives_a_cut_line_and_being_joined_with_itself(tmp_path):
