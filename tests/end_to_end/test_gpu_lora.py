@@ -16,7 +16,11 @@ WORDS = """
     +recipe=grpo_tiny +mode=lora platform=auto trainer.n_gpus_per_node=1
     actor.use_kl_loss=true actor.optim.lr=5e-3 rollout.gpu_memory_utilization=0.1
 """
-WAYS = {"adapter": "", "merged": "model.lora.merge=true actor.strategy=fsdp2 rollout.enforce_eager=true"}
+WAYS = {
+    # Beside peft 0.21, the plan would merge FSDP1's adapter.
+    "adapter": "actor.strategy=fsdp2" if version_is_in(version("peft"), "==0.21.*") else "",
+    "merged": "model.lora.merge=true actor.strategy=fsdp2 rollout.enforce_eager=true",
+}
 
 
 @pytest.fixture(scope="module", params=WAYS)
