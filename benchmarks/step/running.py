@@ -87,7 +87,7 @@ def run_arm(setting: Setting, arm: Arm, steps: int, journal_file: Path, command:
         began, process = time.monotonic(), _start(setting, arm, folder)
         timeline, pace = Timeline(process.pid, began), Pace()
         for number, metrics in _logged_steps(process, folder, [pace, trace] if trace else [pace]):
-            step = replace(_step(number, time.monotonic() - began, metrics, trace), loop_ms=pace.lap())
+            step = _step(number, time.monotonic() - began, metrics, trace, pace)
             if number == 1:
                 step = replace(step, timeline=tuple(timeline.stop()))
             estimate = planned_memory(folder / "run") if arm.side == "amdllm" else None
@@ -132,11 +132,11 @@ def _logged_steps(
         time.sleep(SAMPLE_EVERY_S)
 
 
-def _step(number: int, ended_s: float, metrics: dict, trace: MemoryTrace | None) -> Step:
+def _step(number: int, ended_s: float, metrics: dict, trace: MemoryTrace | None, pace: Pace) -> Step:
     phases = {name: metrics[key] for name in PHASES if (key := f"timing_s/{name}") in metrics}
     tokens, reward = int(metrics["perf/total_num_tokens"]), metrics["critic/score/mean"]
     mfu, peak_gib = (metrics.get("perf/mfu/actor"), trace.peak_gib) if trace else (None, None)
-    return Step(number, ended_s, tokens, reward, phases, mfu, peak_gib)
+    return Step(number, ended_s, tokens, reward, phases, mfu, peak_gib, loop_ms=pace.lap())
 
 
 def _wait_for_release(trace: MemoryTrace) -> None:
