@@ -73,5 +73,5 @@ def _describe(ratio: Ratio) -> str:
         spread = f"{min(steps):.2f} to {max(steps):.2f} over {len(steps)} steps"
     line = f"{ratio.value:.2f}  ({spread}; {ratio.amdllm.hardware})"
     if ratio.drift and not 1 / MOST_DRIFT <= ratio.drift <= MOST_DRIFT:
-        line += f"  Unfair: the cores ran {ratio.drift:.2f} times as fast for amdllm. Run both --again."
+        line += f"  Unfair: the cores ran {ratio.drift:.2f} times as fast for amdllm. Use a new FOLDER and journal."
     return line
