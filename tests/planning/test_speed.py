@@ -33,6 +33,12 @@ def test_nothing_is_derived_with_the_key_off(key):
     assert not executors(planned) and KEEP_COMPILED not in planned.env
 
 
+def test_one_key_turns_off_every_part_in_the_workers():
+    on, off = (qwen_plan(f"tuned_path.enabled={value}") for value in ("true", "false"))
+    assert set(on.env["AMDLLM_TUNED_PATH"].value.split(",")) == set(on.config.tuned_path) - {"enabled"}
+    assert off.env["AMDLLM_TUNED_PATH"].value == ""
+
+
 @pytest.mark.parametrize("words", ["", "+mode=async", "tuned_path.quick_steps=false"])
 def test_only_an_answer_that_is_never_paused_keeps_its_outputs_to_the_end(words):
     planned = qwen_plan(*words.split())
