@@ -5,8 +5,8 @@ usage: python -m amdllm.ab [+recipe=NAME_OR_FILE] tuning_run=FOLDER [key=value .
   python -m amdllm.ab +recipe=grpo_qwen3_moe tuning_run=tuned
   python -m amdllm.ab model=Qwen/Qwen3-30B-A3B tune.tp=2 tuning_run=tuned
 
-Give it the model and layout that `tune` had. On ROCm, tuned MoE files are also
-compared with AITER's MoE kernel.
+Give it the model and layout that `tune` had. Stock is your own environment. If the
+files need other kernels than it runs, an untuned arm runs those without the files.
 
   ab.rounds=4                    engine starts for each arm
   ab.prompts=256 ab.prompt_tokens=256 ab.answer_tokens=256   the workload of each start

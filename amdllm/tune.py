@@ -2,11 +2,12 @@
 
 usage: python -m amdllm.tune [+recipe=NAME_OR_FILE] [key=value ...]
 
-  python -m amdllm.tune +recipe=grpo_qwen3_moe          for the recipe's rollout
+  python -m amdllm.tune +recipe=grpo_qwen3_moe          for the recipe's rollout and trainer
   python -m amdllm.tune model=Qwen/Qwen3-30B-A3B tune.tp=2 run.dir=tuned
   python -m amdllm.tune tune.gemms=runs/serve1          the GEMMs of a run with log_shapes=true
 
   tune.tp=N, tune.expert_parallel=true   the ranks that share a layer, and how
+  tune.workload=RUN_FOLDER               tune what that training run did
   tune.trials=40                         candidates for each batch size
   tune.budget_s=SECONDS                  a time limit, with or without tune.trials
   tune.gemms=LOG|model, tune.top=40      dense GEMMs instead of experts, and how many
@@ -30,7 +31,7 @@ from amdllm.reporting.final_report import leave_report
 from amdllm.tuning.gemm.plan import plan_gemms
 from amdllm.tuning.gemm.summary import print_gemm_plan, print_gemm_result, show_dry_run
 from amdllm.tuning.moe.plan import plan_tuning
-from amdllm.tuning.moe.summary import describe_dry_run, print_tuning_plan, print_tuning_result
+from amdllm.tuning.moe.summary import describe_dry_run, print_tuning_plan, print_tuning_result, tuning_result
 from amdllm.tuning.run import KernelRun, TuningRun
 
 
@@ -74,10 +75,11 @@ def _tune_experts(job: Job, output: Output) -> int:
         with TuningRun.open(plan, leave_report) as run:
             print_tuning_plan(console, plan)
             with output_to(run.log), show_bar(console) as bar:
-                files = tune(plan, run, bar)
-    print_tuning_result(console, run, files)
+                result = tuning_result(run, tune(plan, run, bar))
+            run.update(step_gain=result["step_gain"])
+    print_tuning_result(console, run, result)
     print_report(console, run)
-    output.document({"status": "finished", "run_dir": str(run.path), "report": run.report.path, "files": files})
+    output.document({"status": "finished", "run_dir": str(run.path), "report": run.report.path, **result})
     return DONE
 
 

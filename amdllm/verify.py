@@ -32,8 +32,8 @@ def verify(argv: Sequence[str], output: Output) -> int:
     flags = read_flags(argv)
     proof = prove(read_logs(flags.logs), flags.folder)
     output.console().print(str(proof))
-    output.document({"proven": bool(proof.loaded), **asdict(proof)})
-    return DONE if proof.loaded else FAILED
+    output.document({"proven": proof.is_proven, **asdict(proof)})
+    return DONE if proof.is_proven else FAILED
 
 
 main = entry_point(verify, __doc__)

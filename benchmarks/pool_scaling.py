@@ -18,9 +18,9 @@ from amdllm.core.cluster.connection import embedded
 from amdllm.tuned_files.moe.files import LADDER
 from amdllm.tuning.journal import Journal
 from amdllm.tuning.moe.backend import moe_space
-from amdllm.tuning.moe.session import MoeSession
 from amdllm.tuning.pool import NodeSpec, open_pools
 from amdllm.tuning.search import GuidedSearch
+from amdllm.tuning.session import SearchSession
 from tests.support.experts import QWEN3_SHAPE
 from tests.support.made_up_timings import sleeping_backend, stack
 
@@ -34,7 +34,9 @@ async def trials_per_s(actors: int, sleep_s: float) -> float:
         await pool.nodes[0].runners.started()
         search = GuidedSearch(space, pool.info.baselines, [], QWEN3_SHAPE, TRIALS, seed=0)
         with tempfile.TemporaryDirectory() as scratch:
-            session = MoeSession(pool, search, Journal(Path(scratch, "a")), Journal(Path(scratch, "b")), lambda: None)
+            session = SearchSession(
+                pool, search, Journal(Path(scratch, "a")), Journal(Path(scratch, "b")), lambda: None
+            )
             start = time.monotonic()
             await session.run(budget_s=None)
             return session.done / (time.monotonic() - start)

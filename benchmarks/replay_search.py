@@ -21,9 +21,9 @@ from omegaconf import OmegaConf
 from amdllm.core.cluster.connection import embedded
 from amdllm.tuning.journal import Journal
 from amdllm.tuning.moe.replay import parse_recording, replay_backend
-from amdllm.tuning.moe.session import MoeSession
 from amdllm.tuning.pool import NodeSpec, open_pools
 from amdllm.tuning.search import SEARCHES
+from amdllm.tuning.session import SearchSession
 from amdllm.tuning.trials import key_of
 
 
@@ -41,7 +41,7 @@ async def regrets(content: dict, trials: int, seeds: int) -> dict[str, float]:
             search = SEARCHES[name](backend.space(info.stack), baselines, info.hints, recording.shape, trials, seed)
             with tempfile.TemporaryDirectory() as scratch:
                 journals = Journal(Path(scratch, "trials")), Journal(Path(scratch, "rebenchmarks"))
-                choices = await MoeSession(pool, search, *journals, on_change=lambda: None).run(budget_s=None)
+                choices = await SearchSession(pool, search, *journals, on_change=lambda: None).run(budget_s=None)
             return [
                 us
                 if choices[tokens].config == baselines[tokens]

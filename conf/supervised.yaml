@@ -7,7 +7,7 @@ read:
     actor_rollout_ref.model.path, data.train_files, data.val_files, trainer.nnodes, trainer.n_gpus_per_node,
     prepare.prompt_column, prepare.prompt_template, prepare.ignore_columns, prepare.encoding, run.accept_changes,
     fit.command, fit.batch_size, fit.max_tokens, fit.held_out,
-    fit.chat_template, fit.dry_run, fit.args, fit.model_args,
+    fit.chat_template, fit.dry_run, fit.args, fit.model_args, tuned_path.enabled, tuned_path.fused_experts, tuning_run,
   ]
   sft: [prepare.answer_column, prepare.choice_answers, data.apply_chat_template_kwargs]
   reward_model: [prepare.chosen_column, prepare.rejected_column, fit.centering]

@@ -35,7 +35,6 @@ moved:
 # Keys that nothing reads, and that have no successor. Setting one would change the experiment if it worked.
 dead:
   - actor_rollout_ref.actor.freeze_vision_tower
-  - actor_rollout_ref.actor.router_replay.mode
   - actor_rollout_ref.rollout.do_sample
   - actor_rollout_ref.rollout.over_sample_rate
 
@@ -76,6 +75,7 @@ switched:
 # Keys that are read, though neither verl's YAML nor its dataclasses declare them.
 undeclared:
   - actor_rollout_ref.*.wrap_policy
+  - actor_rollout_ref.actor.router_replay.mode  # Only verl 0.9.0 declares it.
   - actor_rollout_ref.model.lora
   - critic.*.wrap_policy
   - critic.model.lora

@@ -2,11 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from amdllm.models.routing import choosing_experts
+from amdllm.models.size import model_size
 
 BATCH_WAIT_S = 0.05  # A batch starts once no request has arrived for this long.
 
@@ -20,6 +24,7 @@ class GenerationRequest:
     top_p: float = 1.0
     stop_ids: frozenset[int] = frozenset()
     seed: int = 0
+    wants_routes: bool = False
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)  # After temperature, top-k and top-p, as verl asks of vLLM.
     aborted: bool = False
+    routes: list[Tensor] = field(default_factory=list)  # [tokens, layers, top-k] of each forward pass, if wanted.
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
@@ -60,14 +66,16 @@ def steps(model: Any, requests: Sequence[GenerationRequest], completions: Sequen
     prompts = list(dict.fromkeys(request.prompt_ids for request in requests))
     tokens, mask = _pad_left(prompts)
     rows = [prompts.index(request.prompt_ids) for request in requests]  # Each active request's row in the batch.
-    cache = None
+    cache, wants_routes = None, any(request.wants_routes for request in requests)
 
     while active:
         positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = model(
-            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-        )
+        inputs = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+        with _recording_routes(model, tokens) if wants_routes else nullcontext() as routes:
+            output = model(tokens, **inputs, use_cache=True, logits_to_keep=1)
         for row, (request, completion, random) in zip(rows, active, strict=True):
+            if routes is not None:
+                completion.routes.append(routes[row, mask[row, -tokens.shape[1] :].bool()])
             token, log_prob = _sample(output.logits[row, -1].float(), request, random)
             completion.token_ids.append(token)
             completion.log_probs.append(log_prob)
@@ -80,6 +88,20 @@ def steps(model: Any, requests: Sequence[GenerationRequest], completions: Sequen
         tokens = torch.tensor([completion.token_ids[-1:] for _, completion, _ in active])
         mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
         yield bool(active)
+
+
+@contextmanager
+def _recording_routes(model: Any, tokens: Tensor) -> Iterator[Tensor]:
+    """Yield [rows, tokens, layers, top-k], which a forward pass fills with the experts that it chooses."""
+    size = model_size(model.config.to_dict())
+    routes = torch.zeros(*tokens.shape, size.layers, size.topk, dtype=torch.int16)
+
+    def record(layer: int, _scores: Tensor, chosen: Tensor) -> Tensor:
+        routes[:, :, layer] = chosen.view(*tokens.shape, -1)
+        return chosen
+
+    with choosing_experts(model, size, record):
+        yield routes
 
 
 def has_ended(request: GenerationRequest, completion: Completion) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from amdllm.kernels import layers
 from amdllm.kernels.attention import Attention, Packing, reference_attention
 from amdllm.kernels.experts import fused_experts, reference_experts
-from amdllm.kernels.experts_layout import Tiles
+from amdllm.kernels.experts_tiles import Tiles
 from amdllm.kernels.head import Passes, fused_head, reference_head
 
 # Rounding alone stays under a third of these. A wrong index, mask or scale gives errors near 1.
@@ -122,17 +122,17 @@ def _random_tensors(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, devic
 def check_experts(
     chosen: Tensor, experts: int, hidden: int, inner: int, dtype: torch.dtype, tiles: Tiles | None = None
 ) -> None:
-    random = torch.Generator().manual_seed(0)
+    drawn: Any = {"generator": torch.Generator(chosen.device).manual_seed(0), "device": chosen.device, "dtype": dtype}
     inputs = [
-        torch.randn(len(chosen), hidden, generator=random),
-        torch.rand(chosen.shape, generator=random),
-        torch.randn(experts, 2 * inner, hidden, generator=random) * hidden**-0.5,
-        torch.randn(experts, hidden, inner, generator=random) * inner**-0.5,
+        torch.randn(len(chosen), hidden, **drawn),
+        torch.rand(chosen.shape, **drawn),
+        torch.randn(experts, 2 * inner, hidden, **drawn) * hidden**-0.5,
+        torch.randn(experts, hidden, inner, **drawn) * inner**-0.5,
     ]
     _require_agreement(
         lambda *inputs: [fused_experts(inputs[0], inputs[1], inputs[2], inputs[3], chosen, tiles)],
         lambda *inputs: [reference_experts(inputs[0], inputs[1], inputs[2], inputs[3], chosen)],
-        [tensor.to(chosen.device, dtype) for tensor in inputs],
+        inputs,
     )
 
 

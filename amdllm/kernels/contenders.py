@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ from torch.nn.functional import silu
 
 from amdllm.kernels import checks, layers
 from amdllm.kernels.attention import Attention, Packing, backends_for
-from amdllm.kernels.experts import fused_experts, reference_experts
+from amdllm.kernels.experts import fused_experts
+from amdllm.kernels.experts_tiles import Tiles, nearest_tiles
 from amdllm.kernels.head import Passes, fused_head, passes_for, pytorch_passes
 
 PLAIN = "PyTorch"
@@ -26,6 +27,7 @@ ROUNDS = 5
 MARGIN = 1.05  # A smaller lead may be noise, and does not overturn the order of preference.
 SEQUENCE_TOKENS = (3072, 1536, 1024, 768, 512, 512, 384, 256, 128)  # A micro-batch with a heavy tail.
 HEAD_TOKENS, EXPERT_TOKENS = 2048, 8192
+CHECKED_EXPERTS, CHECKED_TOKENS = 3, 300  # Few, as their weights are copied to float64.
 MAX_TIMED_VOCABULARY = 32768  # The head works slice by slice, so more would only take more memory.
 LAYER_ELEMENTS = 2**25
 BACKLOG_BYTES, BACKLOG_PASSES = 2**28, 64  # A few milliseconds of writing.
@@ -46,6 +48,18 @@ class Sizes:
     sliding: bool
     dtype: torch.dtype
     device: torch.device
+
+    @classmethod
+    def of(cls, config: Any, dtype: torch.dtype, device: torch.device) -> Self:
+        """From a transformers config. One that lacks a size gets 0, and never times the operations that need it."""
+
+        def size(name: str) -> int:
+            return getattr(config, name, None) or 0
+
+        hidden, heads = size("hidden_size"), size("num_attention_heads")
+        width, is_sliding = size("head_dim") or hidden // max(heads, 1), bool(size("sliding_window"))
+        inner, kv_heads = size("intermediate_size"), size("num_key_value_heads")
+        return cls(hidden, inner, heads, kv_heads, width, size("vocab_size"), is_sliding, dtype, device)
 
     def random(self, *shape: int) -> Tensor:
         """A tensor for a timing. It leaves the global generator alone, which training depends on."""
@@ -153,22 +167,38 @@ def optimizer_contenders(sizes: Sizes) -> list[Contender]:
     return [Contender("fused", partial(prepare, fused=True)), Contender(PLAIN, prepare)]
 
 
-def experts_contenders(sizes: Sizes, experts: int, top_k: int, inner: int) -> list[Contender]:
-    def routing(tokens: int, among: int) -> Tensor:
-        return sizes.random(tokens, among).topk(top_k).indices
+def experts_contenders(
+    sizes: Sizes, experts: int, top_k: int, inner: int, tuned: Mapping[int, Tiles] | None = None
+) -> list[Contender]:
+    """`tuned` has tiles by the number of tokens."""
 
     def prepare(function: Callable[..., Tensor]) -> Call:
         shapes = (EXPERT_TOKENS, sizes.hidden), (EXPERT_TOKENS, top_k), (experts, 2 * inner, sizes.hidden)
-        inputs = [sizes.random(*shape) / 32 for shape in (*shapes, (experts, sizes.hidden, inner))]
-        return _with_backward(partial(function, chosen=routing(EXPERT_TOKENS, experts)), *inputs)
+        inputs = [sizes.random(*shape).div_(32) for shape in (*shapes, (experts, sizes.hidden, inner))]
+        return _with_backward(partial(function, chosen=sizes.random(EXPERT_TOKENS, experts).topk(top_k)[1]), *inputs)
 
     def check() -> None:
-        checks.check_experts(routing(300, 2 * top_k), 2 * top_k, sizes.hidden, inner, sizes.dtype)
+        chosen = sizes.random(CHECKED_TOKENS, CHECKED_EXPERTS).topk(2).indices
+        for tiles in set(tuned.values()) if tuned else [None]:
+            checks.check_experts(chosen, CHECKED_EXPERTS, sizes.hidden, inner, sizes.dtype, tiles)
 
-    return [
-        Contender("fused", partial(prepare, fused_experts), check),
-        Contender(PLAIN, partial(prepare, reference_experts)),
-    ]
+    fused = partial(fused_experts, tiles=nearest_tiles(tuned or {}, EXPERT_TOKENS))
+    return [Contender("fused", partial(prepare, fused), check), Contender(PLAIN, partial(prepare, grouped_mm_experts))]
+
+
+def grouped_mm_experts(hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
+    """The experts as transformers runs them by default."""
+    layer = _empty_experts(*down.shape)
+    return torch.func.functional_call(layer, {"gate_up_proj": gate_up, "down_proj": down}, (hidden, chosen, weights))
+
+
+@cache
+def _empty_experts(experts: int, hidden: int, inner: int) -> torch.nn.Module:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+
+    sizes: Any = {"num_experts": experts, "hidden_size": hidden, "moe_intermediate_size": inner}
+    with torch.device("meta"):
+        return Qwen3MoeExperts(Qwen3MoeConfig(**sizes | {"experts_implementation": "grouped_mm"}))
 
 
 def all_contenders(sizes: Sizes, experts: int, top_k: int, inner: int) -> dict[str, list[Contender]]:

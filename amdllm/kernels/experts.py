@@ -2,32 +2,36 @@
 
 The weights are laid out as transformers packs them: `gate_up` is [experts, 2 * inner, hidden], with the gate first, and
 `down` is [experts, hidden, inner]. A slot is one of a token's top-k choices. Only the slots' gate and up values are
-kept for the backward pass.
+kept for the backward pass, which overwrites them with their gradients.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from amdllm.kernels.experts_layout import HOPPER_TILES, INSTINCT_TILES, SMALL_TILES, Routing, Tiles
+from amdllm.kernels.experts_routing import Routing
+from amdllm.kernels.experts_tiles import Tiles, default_tiles
 
 
-def default_tiles(hidden: Tensor) -> Tiles:
-    if hidden.device.type == "cpu" or hidden.element_size() > 2:
-        return SMALL_TILES
-    if torch.version.hip:
-        return INSTINCT_TILES
-    return HOPPER_TILES if torch.cuda.get_device_capability(hidden.device)[0] == 9 else SMALL_TILES
+@cache
+def architecture_of(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"{gpu.major}{gpu.minor}"
 
 
 def fused_experts(
     hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, tiles: Tiles | None = None
 ) -> Tensor:
     """`hidden` is [tokens, hidden]. `chosen` and the router's `weights` are [tokens, top-k]."""
-    inputs = (tensor.contiguous() for tensor in (hidden, weights, gate_up, down))
-    return _Experts.apply(*inputs, Routing.of(chosen, len(down)), tiles or default_tiles(hidden))
+    inputs = [tensor.contiguous() for tensor in (hidden, weights, gate_up, down)]
+    tiles = tiles or default_tiles(architecture_of(hidden.device), hidden.element_size())
+    has_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    return _Experts.apply(*inputs, Routing.of(chosen, len(down)), tiles, has_backward)
 
 
 def reference_experts(hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
@@ -55,9 +59,10 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, routing: Routing, tiles: Tiles
-    ) -> Tensor:
-        gates_and_ups, activations = _triton().gate_up(hidden, gate_up, weights, routing, tiles.gate_up)
+        ctx: Any, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, routing: Routing, tiles: Tiles,
+        has_backward: bool,
+    ) -> Tensor:  # fmt: skip
+        gates_and_ups, activations = _triton().gate_up(hidden, gate_up, weights, routing, tiles.gate_up, has_backward)
         ctx.save_for_backward(hidden, weights, gate_up, down, gates_and_ups)
         ctx.routing, ctx.tiles = routing, tiles
         return _summed(_triton().product(activations, down.mT, routing, tiles.down), weights.shape[1])
@@ -70,6 +75,7 @@ class _Experts(torch.autograd.Function):
         d_gates_and_ups, activations, d_weights = kernels.activation_gradients(
             kernels.product(d_output, down, routing, tiles.d_activations, gathers=True), gates_and_ups, weights, routing
         )
+        torch.autograd.graph.increment_version(gates_and_ups)  # It is overwritten, so a second pass must fail.
         if ctx.needs_input_grad[3]:
             d_down = torch.empty_like(down)
             kernels.weight_gradients(activations, d_output, d_down.mT, routing, tiles.d_down_weights)
@@ -81,4 +87,4 @@ class _Experts(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             d_gate_up = torch.empty_like(gate_up)
             kernels.weight_gradients(d_gates_and_ups, hidden, d_gate_up, routing, tiles.d_gate_up_weights)
-        return d_hidden, d_weights, d_gate_up, d_down, None, None
+        return d_hidden, d_weights, d_gate_up, d_down, None, None, None

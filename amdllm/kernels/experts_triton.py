@@ -11,19 +11,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from amdllm.kernels.experts_layout import Routing, Tile
+from amdllm.kernels.experts_routing import Routing
+from amdllm.kernels.experts_tiles import SIDES, Tile
 
 # This many row tiles take each column tile in turn, so that large weights stay in the cache.
 GROUP = tl.constexpr(8)
 
 
-def gate_up(hidden: Tensor, matrices: Tensor, weights: Tensor, routing: Routing, tile: Tile) -> tuple[Tensor, Tensor]:
-    """Each row's gate and up values, and its activations times the router's weight."""
+def gate_up(
+    hidden: Tensor, matrices: Tensor, weights: Tensor, routing: Routing, tile: Tile, keeps: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Each row's gate and up values if it `keeps` them, and its activations times the router's weight."""
     rows, inner = len(routing.slots), matrices.shape[1] // 2
-    gates_and_ups, activations = hidden.new_empty(rows, 2 * inner), hidden.new_empty(rows, inner)
-    gate_up_kernel[_grid(routing, 2 * inner, tile)](
+    gates_and_ups, activations = hidden.new_empty(rows * keeps, 2 * inner), hidden.new_empty(rows, inner)
+    gate_up_kernel[_grid(routing, len(matrices), 2 * inner, tile)](
         hidden, matrices, weights, gates_and_ups, activations, routing.slots, routing.tokens, routing.bounds,
-        HIDDEN=hidden.shape[1], INNER=inner, EXPERTS=len(matrices), **_settings(tile),
+        HIDDEN=hidden.shape[1], INNER=inner, KEEPS=keeps, EXPERTS=len(routing.bounds) - 1, **_settings(tile),
     )  # fmt: skip
     return gates_and_ups, activations
 
@@ -33,11 +36,12 @@ def product(inputs: Tensor, matrices: Tensor, routing: Routing, tile: Tile, gath
 
     With `gathers`, the inputs are by token, and the outputs stay in the order of the rows.
     """
-    _, length, width = matrices.shape
+    experts, length, width = matrices.shape
     output = inputs.new_empty(len(routing.slots), width)
-    product_kernel[_grid(routing, width, tile)](
+    product_kernel[_grid(routing, experts, width, tile)](
         inputs, matrices, output, routing.slots, routing.tokens, routing.bounds, LENGTH=length, WIDTH=width,
-        IS_TRANSPOSED=not matrices.is_contiguous(), GATHERS=gathers, EXPERTS=len(matrices), **_settings(tile),
+        IS_TRANSPOSED=not matrices.is_contiguous(), GATHERS=gathers, EXPERTS=len(routing.bounds) - 1,
+        **_settings(tile),
     )  # fmt: skip
     return output
 
@@ -45,16 +49,17 @@ def product(inputs: Tensor, matrices: Tensor, routing: Routing, tile: Tile, gath
 def activation_gradients(
     d_activations: Tensor, gates_and_ups: Tensor, weights: Tensor, routing: Routing
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the gate and up values, the weighted activations in place of their gradients, and the router's.
+    """The gradients of the gate and up values, the weighted activations, and the router's gradients.
 
+    The first two take the places of `gates_and_ups` and `d_activations`.
     Fused into the preceding GEMM, this work takes so many registers that the GEMM runs at half its speed.
     """
-    d_gates_and_ups, d_weights, (rows, inner) = *map(torch.empty_like, (gates_and_ups, weights)), d_activations.shape
+    d_weights, (rows, inner) = torch.empty_like(weights), d_activations.shape
     activation_gradients_kernel[(rows,)](
-        d_activations, gates_and_ups, weights, d_gates_and_ups, d_weights, routing.slots,
+        d_activations, gates_and_ups, weights, d_weights, routing.slots,
         INNER=inner, COLUMNS=min(triton.next_power_of_2(inner), 1024),
     )  # fmt: skip
-    return d_gates_and_ups, d_activations, d_weights
+    return gates_and_ups, d_activations, d_weights
 
 
 def weight_gradients(by_row: Tensor, by_token: Tensor, output: Tensor, routing: Routing, tile: Tile) -> None:
@@ -67,19 +72,13 @@ def weight_gradients(by_row: Tensor, by_token: Tensor, output: Tensor, routing: 
     )  # fmt: skip
 
 
-def _grid(routing: Routing, width: int, tile: Tile) -> tuple[int]:
-    row_tiles = len(routing.slots) // tile.rows + min(len(routing.bounds) - 1, len(routing.slots))
+def _grid(routing: Routing, experts: int, width: int, tile: Tile) -> tuple[int]:
+    row_tiles = len(routing.slots) // tile.rows + min(experts, len(routing.slots))
     return (triton.cdiv(row_tiles, GROUP.value) * GROUP.value * triton.cdiv(width, tile.columns),)
 
 
 def _settings(tile: Tile) -> dict[str, Any]:
-    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
-    return sizes | {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
-
-
-@triton.constexpr_function
-def _power_of_2_from(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+    return {name.upper() if name in SIDES else name: each for name, each in tile._asdict().items() if each is not None}
 
 
 @triton.jit
@@ -89,9 +88,8 @@ def _find_tile(
     """This program's expert, its first row, the end of that expert's rows, and its tile of columns."""
     in_group = GROUP * tl.cdiv(WIDTH, COLUMNS)
     row_tile = tl.program_id(0) // in_group * GROUP + tl.program_id(0) % GROUP
-    experts = tl.arange(0, _power_of_2_from(EXPERTS))
-    starts = tl.load(bounds + experts, mask=experts < EXPERTS, other=0)
-    ends = tl.load(bounds + experts + 1, mask=experts < EXPERTS, other=0)
+    experts = tl.arange(0, EXPERTS)
+    starts, ends = tl.load(bounds + experts), tl.load(bounds + experts + 1)
     tiles = tl.cdiv(ends - starts, ROWS)
     within = row_tile - (tl.cumsum(tiles, 0) - tiles)
     is_mine = (within >= 0) & (within < tiles)  # All false in a surplus program.
@@ -129,7 +127,7 @@ def _wrapped(columns: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> tl.
 def gate_up_kernel(
     hidden: tl.tensor, matrices: tl.tensor, weights: tl.tensor, gates_and_ups: tl.tensor, activations: tl.tensor,
     slots: tl.tensor, tokens: tl.tensor, bounds: tl.tensor, HIDDEN: tl.constexpr, INNER: tl.constexpr,
-    EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    KEEPS: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, first, end, column_tile = _find_tile(bounds, 2 * INNER, EXPERTS, ROWS, COLUMNS)
     if first >= end:
@@ -144,8 +142,9 @@ def gate_up_kernel(
 
     columns = column_tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
     inside, row_at = (rows < end)[:, None] & (columns < INNER)[None, :], rows.to(tl.int64)[:, None] * INNER
-    tl.store(gates_and_ups + 2 * row_at + columns[None, :], gate, mask=inside)
-    tl.store(gates_and_ups + 2 * row_at + INNER + columns[None, :], up, mask=inside)
+    if KEEPS:
+        tl.store(gates_and_ups + 2 * row_at + columns[None, :], gate, mask=inside)
+        tl.store(gates_and_ups + 2 * row_at + INNER + columns[None, :], up, mask=inside)
     weight = tl.load(weights + tl.load(slots + rows, mask=rows < end, other=0)).to(tl.float32)
     activation = gate.to(tl.float32) * tl.sigmoid(gate.to(tl.float32)) * up.to(tl.float32) * weight[:, None]
     tl.store(activations + row_at + columns[None, :], activation.to(gate.dtype), mask=inside)
@@ -177,8 +176,8 @@ def product_kernel(
 
 @triton.jit
 def activation_gradients_kernel(
-    d_activations: tl.tensor, gates_and_ups: tl.tensor, weights: tl.tensor, d_gates_and_ups: tl.tensor,
-    d_weights: tl.tensor, slots: tl.tensor, INNER: tl.constexpr, COLUMNS: tl.constexpr,
+    d_activations: tl.tensor, gates_and_ups: tl.tensor, weights: tl.tensor, d_weights: tl.tensor, slots: tl.tensor,
+    INNER: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, row_at = tl.load(slots + tl.program_id(0)), tl.program_id(0).to(tl.int64) * INNER
     weight, d_weight = tl.load(weights + slot).to(tl.float32), tl.zeros((COLUMNS,), tl.float32)
@@ -192,12 +191,10 @@ def activation_gradients_kernel(
         sigmoid, d_activation = tl.sigmoid(gate), d_weighted * weight
         silu = gate * sigmoid
         d_weight += d_weighted * silu * up
-        tl.debug_barrier()  # Several threads may hold one gradient, and all must have read it before it is overwritten.
+        tl.debug_barrier()  # Several threads may hold one value, and all must have read it before it is overwritten.
         tl.store(d_activations + row_at + columns, (silu * up * weight).to(dtype), mask=inside)
-        tl.store(
-            d_gates_and_ups + gate_at, (d_activation * up * (sigmoid + silu * (1 - sigmoid))).to(dtype), mask=inside
-        )
-        tl.store(d_gates_and_ups + gate_at + INNER, (d_activation * silu).to(dtype), mask=inside)
+        tl.store(gates_and_ups + gate_at, (d_activation * up * (sigmoid + silu * (1 - sigmoid))).to(dtype), mask=inside)
+        tl.store(gates_and_ups + gate_at + INNER, (d_activation * silu).to(dtype), mask=inside)
     tl.store(d_weights + slot, tl.sum(d_weight).to(d_weights.dtype.element_ty))
 
 

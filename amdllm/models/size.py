@@ -19,6 +19,7 @@ FIELDS = {
     ),
     "hidden_size": ("moe_latent_size", "hidden_size", "d_model"),
 }  # fmt: skip
+SLOT_INDEX_BYTES = 24  # For each of a token's experts: its number, its weight and its place in their order.
 TEXT_SECTIONS = ("text_config", "thinker_config", "language_config", "llm_config", "ffn_config")
 
 
@@ -81,7 +82,7 @@ class ModelSize:
         is_latent = self.cached_width != 2 * self.kv_width
         return self.layers * self.cached_width * value_bytes // (1 if is_latent else min(ranks, self.kv_heads))
 
-    def saved_bytes(self, value_bytes: int, fused: bool) -> int:
+    def saved_bytes(self, value_bytes: int, fused: bool, fused_experts: bool) -> int:
         """What the backward pass needs of one token in one layer.
 
         Unless they are fused, a norm keeps its input once more, in float32, and SwiGLU the gate's activation.
@@ -91,14 +92,26 @@ class ModelSize:
         attention = 2 * (self.query_width + self.kv_width) * value_bytes
         if family_of(self.family).qk_norm:
             attention += (self.query_width + self.kv_width) * norm_input
-        inner = 3 if fused and not self.expert_layers else 4
-        routed = self.topk * 3 * self.hidden if self.expert_layers else 0  # The copies to and from the experts.
-        return norms + attention + (inner * self.active_width + routed) * value_bytes
+        if not self.expert_layers:
+            return norms + attention + (3 if fused else 4) * self.dense_width * value_bytes
+        # transformers also keeps the copies of a token to and from its experts.
+        slot = 2 * self.expert_width if fused_experts else 4 * self.expert_width + 3 * self.hidden
+        router = 4 * self.experts + SLOT_INDEX_BYTES * self.topk
+        return norms + attention + router + (self.topk * slot + 4 * self.shared_width) * value_bytes
 
-    def working_bytes(self, value_bytes: int) -> int:
+    def in_flight_bytes(self, value_bytes: int, fused_experts: bool) -> int:
+        """The gradients of one token that a layer's backward pass holds at once."""
+        if self.expert_layers and fused_experts:
+            return (self.topk * max(self.hidden, self.expert_width) + 2 * self.shared_width) * value_bytes
+        return 2 * self.active_width * value_bytes
+
+    def working_bytes(self, value_bytes: int, fused_experts: bool) -> int:
         """The peak activations of one token in a layer that saves nothing for the backward pass."""
-        routed = self.topk * 2 * self.hidden if self.expert_layers else 0
-        return (3 * self.active_width + routed + 4 * self.hidden) * value_bytes
+        if self.expert_layers and fused_experts:
+            feed_forward = max(self.topk * (self.expert_width + self.hidden), 3 * self.shared_width)
+        else:
+            feed_forward = 3 * self.active_width + (self.topk * 2 * self.hidden if self.expert_layers else 0)
+        return (feed_forward + 4 * self.hidden) * value_bytes
 
     @property
     def active_width(self) -> int:
@@ -151,6 +164,14 @@ def model_size(config: Mapping[str, Any]) -> ModelSize:
         has_tower=any("vision_config" in section for section in sections),
         fp8_block=first_size([quantisation], ("weight_block_size",)) if isinstance(quantisation, Mapping) else None,
     )  # fmt: skip
+
+
+def expert_count(config: Mapping[str, Any]) -> int:
+    """The experts of a layer, or 0 for a dense model and for one whose sizes cannot be read."""
+    try:
+        return model_size(config).experts
+    except LookupError:
+        return 0
 
 
 def text_sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:

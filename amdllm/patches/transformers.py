@@ -32,6 +32,22 @@ ROTARY = declare(
     f"{LLAMA}:apply_rotary_pos_emb", "One kernel applies the rotary embedding.", speeds_up=["fused_layers"]
 )
 
+# amdllm/kernels/experts_model.py applies these.
+DEFAULT_GATE = declare(
+    "transformers.integrations.moe:_default_apply_gate",
+    "The fused experts compute SwiGLU, and a family may replace that with a gate of its own.",
+    speeds_up=["fused_experts"],
+)
+GRANITE_EXPERTS_FORWARD = declare(
+    "transformers.models.granitemoe.modeling_granitemoe:GraniteMoeMoE.forward",
+    "In transformers 5.12, Granite's experts lack the experts interface.",
+    speeds_up=["fused_experts"],
+)
+
+
+def has_default_gate(experts: Any) -> bool:
+    return type(experts)._apply_gate is DEFAULT_GATE.get()
+
 
 def forget_weight_conversions(model: Any) -> None:
     """Have a model that was loaded from a state dict save its tensors under the hub's names, which vLLM reads."""

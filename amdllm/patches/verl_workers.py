@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -38,6 +38,12 @@ FETCH_BATCH = declare(
 SYNCED_WEIGHTS = declare(
     f"{ENGINE}.get_per_tensor_param", "verl sends Mixtral's experts under transformers' names, which vLLM lacks."
 )
+SPLIT_EXPERTS = declare(
+    f"{ENGINE_MODULE}:unfuse_moe_params",
+    "verl sends three tensors for each expert, and vLLM searches a list of all experts for each one's name.",
+    speeds_up=["quick_steps"],
+)
+LOADS_PACKED = ("qwen2_moe", "qwen3_moe")  # The families that verl splits, and whose packed experts vLLM can load.
 MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 # The engines of amdllm/rl/fast/ override these, and rely on what verl passes between them.
 ENGINE_OVERRIDES = (
@@ -84,6 +90,19 @@ def with_checkpoint_names(weights: Iterable[tuple[str, Any]], model_type: str) -
         (re.sub(r"\w+", lambda part: MIXTRAL_NAMES.get(part[0], part[0]), name), tensor)
         for name, tensor in unfuse_moe_params(weights, model_type)
     )
+
+
+def experts_kept_packed(hf_config: Any, max_bytes: int) -> AbstractContextManager[None]:
+    """Have a weight sync that begins inside this block split only the tensors that are larger than `max_bytes`."""
+    if not max_bytes or hf_config.model_type not in LOADS_PACKED or getattr(hf_config, "quantization_config", None):
+        return nullcontext()
+    split = SPLIT_EXPERTS.get()
+
+    def split_the_large(weights: Iterable[tuple[str, Any]], model_type: str) -> Iterator[tuple[str, Any]]:
+        for name, tensor in weights:
+            yield from split([(name, tensor)], model_type) if tensor.nbytes > max_bytes else [(name, tensor)]
+
+    return SPLIT_EXPERTS.replaced(split_the_large)
 
 
 class OptionalOffload:

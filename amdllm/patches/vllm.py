@@ -3,6 +3,7 @@
 import inspect
 import os
 import socket
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -57,6 +58,11 @@ PROCESS_CONTEXT = declare(
     "vLLM spawns its engine's process only once the server is up, and then waits for the same imports again.",
     speeds_up=["quick_start"],
 )
+EXECUTE_MODEL = declare(
+    "vllm.v1.worker.worker_base:WorkerBase.execute_model",
+    "vLLM keeps no exact count of its batches' sizes, which the tuner needs.",
+    speeds_up=["quick_start", "quick_steps"],
+)
 
 # amdllm/rl/fast/vllm_scheduler.py applies these.
 ALLOCATE_SLOTS = declare(
@@ -102,6 +108,18 @@ class UsingReservedPort:
         vars(self)[STORE_ADDRESS.name] = chosen
 
 
+def count_batches(worker: Any) -> Counter[int]:
+    """A counter of the batches that a worker runs from now on, by their number of tokens."""
+    execute, counts = EXECUTE_MODEL.get(worker), Counter[int]()
+
+    def execute_model(scheduled: Any) -> Any:
+        counts[scheduled.total_num_scheduled_tokens] += 1
+        return execute(scheduled)
+
+    EXECUTE_MODEL.set(execute_model, worker)
+    return counts
+
+
 @contextmanager
 def engine_in_standby(standby: Any) -> Iterator[None]:
     """Have an engine that starts inside this block run in `standby`, a process that has already imported vLLM."""
@@ -137,7 +155,12 @@ UNQUANTIZED_METHOD = declare(
     "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod",
     "The tuner must time the layout of weights that the engine has, and only this class knows it.",
 )
-AITER_OPS = declare("vllm._aiter_ops:rocm_aiter_ops", "Only this object tells whether vLLM sends its GEMMs to aiter.")
+AITER_OPS = declare(
+    "vllm._aiter_ops:rocm_aiter_ops", "Only this object tells whether vLLM uses aiter, and calls it as vLLM does."
+)
+HAS_AITER = declare(
+    "vllm._aiter_ops:is_aiter_found_and_supported", "The tuner times AITER's MoE where vLLM can run it."
+)
 
 
 @contextmanager

@@ -30,7 +30,14 @@ from amdllm.reporting.record import RunRecord
 from amdllm.reporting.responses import responses_section
 from amdllm.reporting.series import Series
 from amdllm.reporting.training import all_metrics_section, learning_section, speed_section, training_headline
-from amdllm.reporting.tuning import describe_ab, describe_gemms, experts_headline, experts_section, read_tunings
+from amdllm.reporting.tuning import (
+    describe_ab,
+    describe_gemms,
+    describe_training_kernels,
+    experts_headline,
+    experts_section,
+    read_tunings,
+)
 
 FORMAT = 1
 ASSETS = Path(__file__).with_name("assets")
@@ -66,7 +73,8 @@ class Contents:
         sections = [ranking_section(sweeps), differences_section(runs)]
         sections += [learning_section(runs), speed_section(runs), responses_section(runs)]
         sections.append(experts_section([tuning for run in runs for tuning in tunings[run]], is_alone))
-        for title, describe in {"Dense GEMMs": describe_gemms, "A/B": describe_ab}.items():
+        others = {"Training kernels": describe_training_kernels, "Dense GEMMs": describe_gemms, "A/B": describe_ab}
+        for title, describe in others.items():
             parts = []
             for run in runs:
                 headline, blocks = describe(run)

@@ -25,7 +25,8 @@ from amdllm.tuned_files.gemm.ranking import PEAKS, estimated_us
 from amdllm.tuned_files.gemm.shape import GemmShape
 from amdllm.tuned_files.gemm.table import GEMM_EVIDENCE, GEMM_EVIDENCE_FORMAT, GEMMS
 from amdllm.tuned_files.moe.files import EVIDENCE, EVIDENCE_FORMAT
-from amdllm.tuning.moe.summary import OUTCOME_WORDS
+from amdllm.tuned_files.training import TILES_FILE, TILES_FORMAT
+from amdllm.tuning.moe.summary import OUTCOME_WORDS, describe_aiter, describe_gain
 
 TIMES = {"default": "baseline_us", "tuned": "us", "roofline": "floor_us"}
 TIME_COLUMNS = ("Default µs", "Tuned µs", "Speed-up", "Noise", "Roofline µs")
@@ -83,6 +84,30 @@ def experts_headline(tunings: Sequence[Tuning]) -> dict[str, str]:
         return {}
     name = "Recorded speed-up" if tunings[0].run.is_replay else "Speed-up"
     return {f"{name}, mean": f"{geometric_mean(gains):.3f}x", f"{name}, best": f"{max(gains):.3f}x"}
+
+
+def describe_training_kernels(run: RunRecord) -> tuple[dict[str, str], list[Block]]:
+    """The headline and blocks of the trainer's tuned tiles, and of the gain expected of a whole step."""
+    headline, blocks = {}, list[Block]()
+    with run.reading("run.json"):
+        if gain := run.state.get("step_gain"):
+            headline = {"Expected step speed-up": f"{gain['speed_up']:.3f}x"} if "speed_up" in gain else {}
+            blocks.append(Note(describe_gain(gain)))
+    with run.reading(TILES_FILE):
+        if tiles := run.document(TILES_FILE):
+            if tiles["format"] != TILES_FORMAT:
+                raise ValueError
+            for evidence in tiles["architectures"].values():
+                rows = [
+                    [gemm, f"{int(tokens):,}", *_time_cells(row)[:-1], f"{row['trials']:,}", _tile(row["config"])]
+                    for tokens, gemms in evidence["tokens"].items()
+                    for gemm, row in gemms.items()
+                ]
+                blocks.append(Note(f"{TILES_FILE}: times measured on {evidence['device']['name']}."))
+                blocks.append(
+                    Table(["GEMM", "Tokens", *TIME_COLUMNS[:-1], "Trials", "Config"], rows, numeric=range(1, 7))
+                )
+    return headline, blocks
 
 
 def describe_gemms(run: RunRecord) -> tuple[dict[str, str], list[Block]]:
@@ -171,6 +196,7 @@ def _finished(run: RunRecord, evidence: Row, trials: Sequence[Row]) -> Tuning:
     versions = ", ".join(f"{name} {version}" for name in ("triton", "vllm") if (version := evidence["versions"][name]))
     sentences = [f"{evidence['file']}: times {source}{f' with {versions}' if versions else ''}."]
     sentences += [f"They are compared with {evidence['baseline']}.", _count(run, trials)]
+    sentences += filter(None, [describe_aiter(evidence)])
     if not any(row["floor_us"] for _, row in sizes):
         sentences.append("The recording holds no roofline." if is_recorded else "No roofline was measured.")
     gain_lines = [Line("tuned", speed_ups, 1), Line("what noise could give", noise, 9, dash=2)]

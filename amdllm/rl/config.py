@@ -19,6 +19,9 @@ class TunedPath(Section):
     fused_layers: bool = Field(
         default=True, description="On a GPU, one pass over memory for each norm, SwiGLU and rotary embedding."
     )
+    fused_experts: bool = Field(
+        default=True, description="On a GPU, Triton kernels for a mixture's experts. `sft` and `reward_model` too."
+    )
     fused_optimizer: bool = Field(default=True, description="On a GPU, PyTorch's fused AdamW.")
     shared_prompts: bool = Field(default=True, description="A prompt is computed once for all its responses.")
     skip_zero_gradients: bool = Field(

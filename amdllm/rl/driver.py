@@ -28,7 +28,7 @@ from amdllm.rl.plan import Plan
 from amdllm.rl.run import TrainingRun
 from amdllm.tuned_files.copies import delivered
 from amdllm.tuned_files.delivery import Delivery
-from amdllm.tuned_files.proof import prove, read_logs
+from amdllm.tuned_files.proof import read_logs
 
 
 def begin_attempt(run: TrainingRun, is_restart: bool) -> AbstractContextManager[ChildAttempt]:
@@ -96,8 +96,8 @@ class VerlDriver(Driver):
             for event in events:
                 if is_due and isinstance(event, Metrics):
                     is_due = False
-                    proof = prove(read_logs([self._log], skip_bytes=earlier_bytes), delivery.source.path)
-                    yield TunedFiles(str(proof), asdict(proof))
+                    proof = delivery.prove(read_logs([self._log], skip_bytes=earlier_bytes))
+                    yield TunedFiles(str(proof) or "none was given to a worker", asdict(proof))
                 yield event
 
 

@@ -29,6 +29,7 @@ from amdllm.rl.planning import algorithm, batches, lengths, parallel, rewards
 from amdllm.rl.planning.checkpoints import Disk, limit_checkpoints, plan_disk
 from amdllm.rl.planning.environment import add_own_variables, add_verl_switches, plan_ports
 from amdllm.rl.planning.layout import Pool, derive_layout, likely_ranks, other_pools
+from amdllm.rl.planning.replay import plan_replay
 from amdllm.rl.planning.roles import (
     check_adapter,
     check_serving,
@@ -37,10 +38,10 @@ from amdllm.rl.planning.roles import (
     read_reward_model,
     settle_gathering,
 )
-from amdllm.rl.planning.speed import plan_decoding, plan_outputs, plan_quick_start
+from amdllm.rl.planning.speed import plan_decoding, plan_outputs, plan_quick_start, plan_weight_sync
 from amdllm.rl.planning.tools import Tools, find_user_code
 from amdllm.rl.planning.values import check_interpolations, check_values
-from amdllm.tuned_files.delivery import Delivery, plan_delivery
+from amdllm.tuned_files.delivery import Delivery, plan_delivery, plan_training_tiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +108,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     sizes = models.read_sizes(draft, changes, reach)
     positions = sizes[ACTOR].positions if ACTOR in sizes else None
     lengths.check_context(draft, positions)
+    plan_replay(draft, sizes.get(ACTOR))
     scorer = choose_scorer(draft)
     sizes |= {REWARD_MODEL: size} if (size := read_reward_model(draft, scorer, reach)) else {}
     chat = models.read_chat(draft) if ACTOR in sizes else None
@@ -117,6 +119,8 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     _divide_work(draft, resources, sizes, training_rows(draft, datasets), shell)
 
     env, delivery, workarounds = _plan_environment(draft, resources, run_dir, shell)
+    if delivery and delivery.source.training:
+        plan_training_tiles(draft, delivery.source.training, sizes.get(ACTOR), env)
     memory = plan_memory(draft, resources, sizes, env)
     disk = plan_disk(draft, resources, sizes, training_rows(draft, datasets))
     reward = rewards.plan_reward(draft, scorer, datasets, chat, code.get(REWARD), env.set_by_user(), reach)
@@ -208,5 +212,6 @@ def _plan_environment(
     workarounds = apply_workarounds(draft, resources, env, job="train")
     plan_quick_start(draft, env)
     plan_outputs(draft, resources, env)
+    plan_weight_sync(draft, env)
     add_verl_defaults(env)
     return env, delivery, workarounds

@@ -39,6 +39,7 @@ from amdllm.rl.nodes import has_queue
 from amdllm.rl.reporting import Reporter, Stopped, send_heartbeats, with_reporting
 from amdllm.rl.reward_model import with_reward_model
 from amdllm.rl.scoring import CountingSampler, watch_agents
+from amdllm.rl.workload import with_workload_record
 
 
 def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[str], mailbox: Any) -> None:
@@ -108,7 +109,7 @@ def _require_no_other_verl_run() -> None:
 def _start(config: DictConfig, reporter: Reporter) -> tuple[Any, Any]:
     """Start the queue, the trainer and its agents, and return the last two."""
     trainer_class = with_checks(with_reward_model(get_trainer_cls(config.trainer.v1.trainer_mode), config))
-    trainer_class = with_quick_steps(with_mini_batch_grouping(trainer_class))
+    trainer_class = with_workload_record(with_quick_steps(with_mini_batch_grouping(trainer_class)))
     with ThreadPoolExecutor(max_workers=1) as background:
         if is_concurrent := can_start_concurrently(config):
             trainer_class = with_concurrent_start(

@@ -13,7 +13,7 @@ from amdllm.core.console import print_lines
 from amdllm.core.runs.folder import RunFolder
 from amdllm.core.secrets import redact
 from amdllm.serving.plan import ServingPlan
-from amdllm.tuned_files.proof import Proof, prove, read_logs
+from amdllm.tuned_files.proof import Proof, read_logs
 
 TAIL_BYTES = 200_000
 _ERROR = re.compile(r"(?:\b\w*(?:Error|Exception)|\berror): \S.*(?:\n.*Value error, .*)?")
@@ -54,9 +54,9 @@ class ServingRun(RunFolder):
             log.write(data)
 
     def prove_tuned(self, replica: str) -> Proof | None:
-        if not self.plan.delivery:
+        if not self.plan.delivery or not (self.plan.delivery.source.tables or self.plan.delivery.source.gemms):
             return None
-        proof = prove(read_logs(filter(Path.exists, [self.replica_log(replica)])), self.plan.delivery.source.path)
+        proof = self.plan.delivery.prove(read_logs(filter(Path.exists, [self.replica_log(replica)])))
         self.try_update(tuned_files=asdict(proof))
         return proof
 

@@ -16,13 +16,18 @@ from amdllm.core.planning.environment import Environment, apply_workarounds
 from amdllm.core.planning.paths import place_run, resolve_paths
 from amdllm.core.planning.plan import JobPlan, decisions_as_json
 from amdllm.core.planning.resources import Resources, check_software, ray_start_env
+from amdllm.core.problems import error
 from amdllm.core.secrets import redact
 from amdllm.data.plan import VALIDATION
 from amdllm.models.plan import assign_models
+from amdllm.models.size import ModelSize
 from amdllm.supervised.planning.keys import ARGS, check_supervised_keys, keys_read_by
 from amdllm.supervised.planning.layout import divide_model, divide_step, place_workers
 from amdllm.supervised.planning.model import check_model, read_turns
 from amdllm.supervised.planning.rows import Rows, read_rows
+from amdllm.tuned_files.delivery import KEY as TUNING_RUN
+from amdllm.tuned_files.delivery import plan_training_tiles
+from amdllm.tuned_files.moe.files import TunedFolder
 
 V2 = "RAY_TRAIN_V2_ENABLED"
 SAVES_PER_RUN = 10  # Each comes with a validation.
@@ -83,6 +88,7 @@ def _plan(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str]) -> Supe
     env = Environment(draft, resources, shell)
     workarounds = apply_workarounds(draft, resources, env, job="fit")
     env.offer(_own_variables(draft, resources), "amdllm")
+    _plan_tuning_run(draft, size, env)
     start_env = ray_start_env(draft, resources, workarounds)
     check_software(draft, resources, needed=("torch", "transformers", "accelerate"), tested=("ray",))
     return SupervisedPlan(
@@ -101,6 +107,16 @@ def _plan(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str]) -> Supe
         problems=draft.distinct_problems(),
         given=frozenset(draft.given),
     )
+
+
+def _plan_tuning_run(draft: Draft, size: ModelSize | None, env: Environment) -> None:
+    if not draft[TUNING_RUN]:
+        return
+    if tiles := TunedFolder.read(draft[TUNING_RUN], TUNING_RUN).training:
+        plan_training_tiles(draft, tiles, size, env)
+    else:
+        fix = "leave it out, or tune with tune.training=true"
+        draft.problems.append(error("That folder has no tiles for a trainer.", TUNING_RUN, fix=fix))
 
 
 def _derive_schedule(draft: Draft, steps: int, validates: bool) -> None:

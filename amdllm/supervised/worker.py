@@ -27,13 +27,18 @@ from amdllm.core.files import MODEL_FILES, replacing, updating
 from amdllm.core.hardware.gpus import MASKS
 from amdllm.core.problems import Refusal, first_line, refusal
 from amdllm.core.runs.checkpoints import TrainerCheckpoint, saved_dtype
-from amdllm.core.runs.events import Event, Fault, Heartbeat, Metrics, Ready, Saved, Stage
+from amdllm.core.runs.events import Event, Fault, Heartbeat, Metrics, Notice, Ready, Saved, Stage
+from amdllm.kernels.choice import Chooser
+from amdllm.kernels.contenders import Sizes
+from amdllm.kernels.experts import architecture_of
+from amdllm.kernels.experts_model import WITH_TUNED_TILES, choose_experts
 from amdllm.models.plan import TINY
 from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
 from amdllm.models.turns import PROBE
 from amdllm.supervised.arguments import TrainArgs
 from amdllm.supervised.trainers import PreferenceDataset, PreferenceTrainer, SftDataset, SftTrainer, tokenize_as_served
+from amdllm.tuned_files.training import delivered_tiles, report_use
 
 METRIC_NAMES = {  # The Trainer's names, and ours.
     "loss": "train/loss",
@@ -159,7 +164,7 @@ def _train(train_args: TrainArgs, mailbox: Any, ray_train: str) -> int:
     kind, rows = (PreferenceTrainer, PreferenceDataset) if train_args.scores else (SftTrainer, SftDataset)
     pad = model.config.get_text_config().pad_token_id if train_args.scores else 0
     train = rows(inputs / "train.arrow", tokenizer, pad)
-    workers = _describe_workers(train_args, arguments, ray_train)
+    workers = _describe_workers(train_args, arguments, ray_train, _fuse_experts(train_args, model, arguments, mailbox))
     trainer = kind(
         train_args,
         model=model,
@@ -194,11 +199,28 @@ def _training_arguments(train_args: TrainArgs) -> TrainingArguments:
         raise refusal(message, "fit.args", fix="correct that argument") from None
 
 
-def _describe_workers(train_args: TrainArgs, arguments: TrainingArguments, ray_train: str) -> list[Any]:
+def _fuse_experts(train_args: TrainArgs, model: Any, arguments: TrainingArguments, mailbox: Any) -> str | None:
+    """Returns what runs the experts, if the tuned path had a choice."""
+    keys = train_args.config.tuned_path
+    is_chosen = "experts_implementation" in train_args.settings("model_args") or arguments.use_liger_kernel
+    if train_args.on_cpu or is_chosen or not (keys.enabled and keys.fused_experts):
+        return None
+    dtype = torch.bfloat16 if arguments.bf16 else torch.float16 if arguments.fp16 else model.dtype
+    chooser = Chooser(Sizes.of(model.config.get_text_config(), dtype, arguments.device), is_timed=True)
+    path = choose_experts(model, chooser, delivered_tiles(architecture_of(arguments.device)))
+    report_use(path == WITH_TUNED_TILES)
+    for notice in chooser.notices if dist.get_rank() == 0 else ():
+        mailbox.post.remote(Notice(notice))
+    return path
+
+
+def _describe_workers(
+    train_args: TrainArgs, arguments: TrainingArguments, ray_train: str, experts: str | None
+) -> list[Any]:
     env = {name: os.environ[name] for name in (*train_args.env, *MASKS) if name in os.environ}
     own = {"role": "trainer", "host": socket.gethostname(), "pid": os.getpid(), "env": env, "rank": dist.get_rank()}
     workers = [None] * dist.get_world_size()
-    dist.all_gather_object(workers, own | {"device": str(arguments.device), "ray_train": ray_train})
+    dist.all_gather_object(workers, own | {"device": str(arguments.device), "ray_train": ray_train, "experts": experts})
     return workers
 
 

@@ -13,6 +13,7 @@ from amdllm.tuned_files.gemm.proof import GemmFindings, prove_table
 from amdllm.tuned_files.gemm.table import GemmTable
 from amdllm.tuned_files.logs import open_log, strip_formatting
 from amdllm.tuned_files.moe.files import CONFIGS, FOLDER_VARIABLE, TunedFolder, differences, is_tuned_name
+from amdllm.tuned_files.training import USE_IN_LOG
 
 _NEW_RECORD = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR)\b|^\[\d{4}-|^\s*$")
 _HIT = re.compile(
@@ -44,6 +45,7 @@ class LogFindings:
     vllm_version: str | None = None
     shows_info: bool = False
     gemms: GemmFindings = field(default_factory=GemmFindings)
+    tiles: dict[str, bool] = field(default_factory=dict)  # Whether the trainer used them, by their digest.
 
 
 def read_logs(paths: Iterable[Path], skip_bytes: int = 0) -> LogFindings:
@@ -62,22 +64,33 @@ class Proof:
     causes: list[str]  # Why each wanted file was not taken from the folder.
     warnings: list[str]
     gemm_shapes: dict[str, int] | None = None  # How many shapes hit and missed a tuned row, if the log says.
+    training_tiles: bool | None = None  # Whether a trainer that was given the folder's tiles used them.
+
+    @property
+    def is_proven(self) -> bool:
+        return bool(self.loaded or (self.training_tiles and not self.causes))
 
     def __str__(self) -> str:
         lines = [f"loaded: {path}" for path in self.loaded] + [f"not loaded: {cause}" for cause in self.causes]
         if self.gemm_shapes:
             lines.append("GEMM shapes: {hit:,} hit a tuned row, {missed:,} did not".format(**self.gemm_shapes))
+        if self.training_tiles is not None:
+            lines.append("the trainer's tiles: " + ("used" if self.training_tiles else "not used"))
         return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
 
 
-def prove(findings: LogFindings, folder: Path) -> Proof:
+def prove(findings: LogFindings, folder: Path, expects_moe_file: bool = True) -> Proof:
     """Check the findings against `folder`. It need not exist here, since the log may come from a container."""
     target = _Folder(folder)
     gemms = prove_table(findings.gemms, target.folder, target.gemms)
     is_of_gemms = target.gemms or gemms.loaded or gemms.causes
     has_experts = target.names("SGLang") or any(map(target.holds, findings.hits))
-    moe = _prove_experts(findings, target) if has_experts or not is_of_gemms else Proof([], [], [])
-    return Proof(moe.loaded + gemms.loaded, moe.causes + gemms.causes, moe.warnings + gemms.warnings, gemms.lookups)
+    tiles = findings.tiles.get(target.tuned.training.digest) if target.tuned and target.tuned.training else None
+    is_of_moe = expects_moe_file and (has_experts or not (is_of_gemms or tiles is not None))
+    moe = _prove_experts(findings, target) if is_of_moe else Proof([], [], [])
+    return Proof(
+        moe.loaded + gemms.loaded, moe.causes + gemms.causes, moe.warnings + gemms.warnings, gemms.lookups, tiles
+    )
 
 
 def _records(lines: Iterable[str], findings: LogFindings) -> Iterator[str]:
@@ -85,6 +98,8 @@ def _records(lines: Iterable[str], findings: LogFindings) -> Iterator[str]:
     held: list[str] = []
     for line in lines:
         findings.gemms.note(line)
+        if use := USE_IN_LOG.search(line):
+            findings.tiles[use[2]] = findings.tiles.get(use[2], True) and use[1] == "use"
         findings.shows_info = findings.shows_info or bool(re.search(r"\bINFO (\d\d-\d\d |\[)", line))
         begins = "Using " in line or "Fallback to triton" in line or "vLLM API" in line or "LLM engine" in line
         if held and not begins and len(held) < _MAX_WRAPPED_LINES and not _NEW_RECORD.search(line):

@@ -57,6 +57,20 @@ class Tune(Section):
         default="uniform",
         description="How tokens choose experts. `skewed` draws the r-th most popular in proportion to 1/r.",
     )
+    workload: Name | None = Field(
+        default=None,
+        description="The run folder of a mixture of experts' training. Its batch sizes and expert loads are then the "
+        "ones that are tuned, and the result includes the expected gain for a whole step.",
+    )
+    training: bool | None = Field(
+        default=None,
+        description="Whether to tune the trainer's experts kernels too. By default, with a recipe or a workload.",
+    )
+    training_tokens: Annotated[list[Count], Field(min_length=1)] | None = Field(
+        default=None,
+        examples=[[4096, 16384]],
+        description="The sizes of micro-batch for which to tune those. By default the workload's, or 4,096 and 16,384.",
+    )
     search: Literal["guided", "random", "exhaustive"] = Field(
         default="guided", description="How the search for experts picks its candidates."
     )
@@ -68,7 +82,8 @@ class Tune(Section):
     budget_s: PositiveOrInf | None = Field(
         default=None,
         description="The time budget. For experts it counts from when the workers are ready, the search ends at 85%, "
-        "and trials under way finish. For GEMMs, no further shape starts after it.",
+        "and trials under way finish. The trainer's kernels get half of it. "
+        "For GEMMs, no further shape starts after it.",
     )
     timeout_s: PositiveOrInf = Field(
         default=60.0, description="When a compilation or a trial for experts counts as hung."

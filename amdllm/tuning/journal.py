@@ -18,6 +18,7 @@ class Journal:
             self._recover()
 
     def append(self, entry: dict[str, Any]) -> None:
+        entry = entry | {"kernel": self._kernel} if self._kernel else entry
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
             file.flush()

@@ -130,9 +130,9 @@ class RunnerPool:
 
         return await self._on_any_node(work)
 
-    async def call(self, function: Callable[[Any], Any]) -> Any:
+    async def call(self, function: Callable[[Any], Any], timeout_s: float | None = None) -> Any:
         """Run `function(runner)` with nothing compiled ahead. Returns a Failure if it hangs or kills its worker."""
-        return await self._on_any_node(lambda node: node.runners.call(function, self._timeout_s))
+        return await self._on_any_node(lambda node: node.runners.call(function, timeout_s or self._timeout_s))
 
     async def _on_any_node(self, work: Callable[["NodeWorkers"], Any]) -> Any:
         """A config is blamed for a lost worker only if the node survives. Otherwise it runs again on another."""
@@ -226,7 +226,7 @@ class NodeWorkers:
         if fault:
             compilers.close(fault)
             name = self.spec.name
-            self._notify(f"The CPUs of {name} cannot compile vLLM's own config, so its GPUs compile ({fault}).")
+            self._notify(f"The CPUs of {name} cannot compile the default config, so its GPUs compile ({fault}).")
 
     def _compile_call(self, tokens: int, config: Config) -> Callable[[Any], Failure | None]:
         stack = self.info.stack  # The function is pickled, so it must not refer to self.

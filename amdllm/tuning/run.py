@@ -7,6 +7,7 @@ from omegaconf import OmegaConf
 from amdllm.core.runs.folder import RunFolder
 from amdllm.tuned_files.gemm.table import GEMMS
 from amdllm.tuned_files.moe.files import CONFIGS, EVIDENCE
+from amdllm.tuned_files.training import TILES_FILE
 from amdllm.tuning.journal import REBENCHMARKS_FILE, TRIALS_FILE
 from amdllm.tuning.moe.plan import AbPlan, TuningPlan
 from amdllm.tuning.plan import WorkerPlan
@@ -16,7 +17,7 @@ class KernelRun(RunFolder):
     """The run folder of `tune`. Experts and dense GEMMs can be tuned into one folder, and share its journal."""
 
     kind = "tune"
-    own_names = (TRIALS_FILE, REBENCHMARKS_FILE, EVIDENCE, CONFIGS, "sglang", GEMMS)
+    own_names = (TRIALS_FILE, REBENCHMARKS_FILE, EVIDENCE, CONFIGS, "sglang", GEMMS, TILES_FILE)
 
     def begin(self) -> None:
         self.write_config(_own_keys(self.plan, "tune"))
@@ -34,7 +35,7 @@ class TuningRun(KernelRun):
     def __init__(self, plan: TuningPlan) -> None:
         super().__init__(plan)
         recording = plan.recording.digest if plan.recording else None
-        self.require_same(plan.shape.as_json() | {"routing": plan.config.tune.routing, "recording": recording})
+        self.require_same(plan.shape.as_json() | {"routing": plan.routing_name, "recording": recording})
 
 
 class AbRun(RunFolder):

@@ -8,11 +8,13 @@ from typing import Any, Literal, Protocol
 from amdllm.tuned_files.moe.files import Config, Table
 
 ConfigKey = tuple[tuple[str, int], ...]
+Routing = Literal["uniform", "skewed"] | list[list[int]]  # Or each layer's recorded loads.
+AITER_CONFIG: Config = {"AITER": 1}  # Asks the runner of vLLM's kernel for AITER's instead.
 
 
 @dataclass(frozen=True)
 class Stack:
-    """The GPU and software that a timing depends on. WorkerFactories share results only if their stacks are equal.
+    """The GPU and software that a timing depends on. Workers share results only if their stacks are equal.
 
     Journals store `id`, which hashes the fields in this order.
     """
@@ -44,6 +46,7 @@ class RunnerInfo:
     baseline_is_shipped: bool
     hints: list[Table]  # Configs that do well on similar shapes or GPUs, the most promising first.
     floor_us: dict[int, float]  # The roofline, by batch size.
+    has_aiter: bool = False
 
 
 @dataclass(frozen=True)

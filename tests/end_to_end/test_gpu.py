@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
+from tests.support.gpu_engines import engine_overrides
 from tests.support.living import living
 
 pytestmark = pytest.mark.gpu
@@ -11,7 +12,8 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     argv = ["+recipe=ppo_tiny", "platform=auto", "trainer.n_gpus_per_node=1", "workarounds.expandable_segments=true"]
-    roles = ["actor.use_kl_loss=true", "rollout.gpu_memory_utilization=0.1", "rollout.enforce_eager=true"]
+    roles = ["actor.use_kl_loss=true", "rollout.enforce_eager=true"]
+    argv += engine_overrides()
     scratch = tmp_path_factory.mktemp("gpu")
     with living(scratch / "run", scratch, *argv, *(f"actor_rollout_ref.{override}" for override in roles)) as alive:
         alive.until_steps_are_taken(2)

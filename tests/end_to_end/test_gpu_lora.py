@@ -9,12 +9,13 @@ from safetensors.torch import load_file
 
 from amdllm.core.config.workarounds import version_is_in
 from tests.support.commands import train
+from tests.support.gpu_engines import engine_overrides
 from tests.support.plans import spelt_out
 
 pytestmark = pytest.mark.gpu
 OVERRIDES = """
     +recipe=grpo_tiny +mode=lora platform=auto trainer.n_gpus_per_node=1
-    actor.use_kl_loss=true actor.optim.lr=5e-3 rollout.gpu_memory_utilization=0.1
+    actor.use_kl_loss=true actor.optim.lr=5e-3
 """
 WAYS = {
     # Beside peft 0.21, the plan would merge FSDP1's adapter.
@@ -27,7 +28,7 @@ WAYS = {
 def run(request, tmp_path_factory):
     if request.param == "adapter" and version("verl") == "0.9.0":
         pytest.skip("workarounds.merged_lora applies")
-    run = train(tmp_path_factory.mktemp("lora"), *spelt_out(f"{OVERRIDES} {WAYS[request.param]}"))
+    run = train(tmp_path_factory.mktemp("lora"), *spelt_out(f"{OVERRIDES} {WAYS[request.param]}"), *engine_overrides())
     roles = yaml.safe_load((run.folder / "config.yaml").read_text())["actor_rollout_ref"]
     assert roles["rollout"]["name"] == "vllm" and roles["model"]["lora"]["merge"] == (request.param == "merged")
     return run

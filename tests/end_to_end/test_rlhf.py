@@ -5,6 +5,7 @@ from statistics import fmean
 import pytest
 
 from tests.support.commands import train
+from tests.support.gpu_engines import engine_overrides
 from tests.support.rlhf import reward_model_run, sft_run
 
 pytestmark = pytest.mark.integration
@@ -48,6 +49,7 @@ def test_ppo_learns_from_the_model_alone_with_a_critic_that_starts_from_it(tmp_p
 @pytest.mark.gpu
 def test_vllm_serves_the_model_beside_the_trainer(tmp_path):
     argv = ["platform=auto", "trainer.n_gpus_per_node=1", "actor_rollout_ref.rollout.enforce_eager=true"]
+    argv += [*engine_overrides(), *engine_overrides("reward.reward_model.rollout")]
     run = against_the_model(tmp_path, "grpo_tiny", WATCHED, *argv)
     assert rise(run, "critic/score/mean") > 1 and rise(run, "reward/custom_score/mean") > 0.2
     assert set(run.series("reward/failed_share")) == {0}

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from amdllm.kernels import experts_triton, head_triton, layers_triton
-from amdllm.kernels.experts_layout import INSTINCT_TILES, SMALL_TILES
+from amdllm.kernels.experts_tiles import INSTINCT_TILES, SMALL_TILES
 
 # Any other argument points to values of the model's type.
 TYPES = {"labels": "*i64", "scales": "*fp32", "state": "*fp32", "direction": "fp32"}
@@ -28,6 +28,7 @@ def settings_of(module, dtype, aligned):
     tile = (SMALL_TILES if dtype == "fp32" else INSTINCT_TILES).gate_up
     known = dict.fromkeys(("HIDDEN", "WIDTH"), 2048 if aligned else 2880) | {
         "EXPERTS": 128,
+        "KEEPS": aligned,
         "IS_TRANSPOSED": aligned,
         "GATHERS": not aligned,
     }

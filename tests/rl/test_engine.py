@@ -1,10 +1,9 @@
 import pytest
 from verl.workers.engine import EngineRegistry
 
-from amdllm.kernels import contenders
+from amdllm.kernels import choice, contenders
 from amdllm.kernels.attention import reference_attention
 from amdllm.kernels.head import Passes
-from amdllm.rl.fast import choice
 from amdllm.rl.fast import engine as engine_module
 from tests.support.engines import build_engine, infer, plain_log_probs, train_step
 from tests.support.models import write_random_model
@@ -109,7 +108,7 @@ def test_a_fused_operation_that_is_slower_on_any_rank_is_not_used(qwen, dtype, a
         return {pair[0].name: 1.0, pair[1].name: 2.0}
 
     def with_a_second_rank(self, operation, pair):
-        slow = {"SwiGLU": 3.0, "AdamW": 4.0}.get(operation, 1.0)
+        slow = {"SwiGLU": 3.0, "AdamW": 4.0}.get(operation[0], 1.0)
         with monkeypatch.context() as patch:
             patch.setattr(choice, "_from_every_rank", lambda own: [own, own | {pair[0].name: slow}])
             return slowest(self, operation, pair)

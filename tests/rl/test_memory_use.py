@@ -32,10 +32,13 @@ def peak_bytes(work):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
-def test_the_estimate_of_an_update_is_a_little_above_its_tensors(family, checkpointing, device, tmp_path):
+def test_the_estimate_of_an_update_is_a_little_above_its_tensors(
+    family, checkpointing, device, tmp_path, record_property
+):
     write_random_model(tmp_path, family, **SIZES)
     argv = f"{JOB} model={tmp_path} model.enable_gradient_checkpointing={checkpointing}"
     argv += f" tuned_path.fused_layers={device.type != 'cpu'}"  # The engine fuses them only on a GPU.
+    argv += f" tuned_path.fused_experts={device.type != 'cpu'}"
     parts = plan(*spelt_out(argv), nodes=[node(gpus=1)]).memory.phases["update"]
     engine = build_engine(tmp_path, dtype="bf16", enable_gradient_checkpointing=checkpointing)
     batch = {"lengths": ([PROMPT] * SEQUENCES, [RESPONSE] * SEQUENCES), "micro_batch_size_per_gpu": MICRO_BATCH}
@@ -44,4 +47,5 @@ def test_the_estimate_of_an_update_is_a_little_above_its_tensors(family, checkpo
     measured = peak_bytes(lambda: train_step(engine, calculate_entropy=False, **batch))
 
     estimated = sum(parts.values()) - RUNTIME_BYTES - parts["weights"] - parts["optimizer"]
+    record_property("estimated_over_measured", estimated / measured)
     assert 1 <= estimated / measured <= (1.15 if device.type == "cpu" else 1.25)  # See docs/performance.md.

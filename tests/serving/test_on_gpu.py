@@ -9,6 +9,7 @@ import pytest
 
 from amdllm.models.tiny_config import WORDS
 from tests.support.commands import SHELL
+from tests.support.gpu_engines import serve_overrides
 from tests.support.models import write_random_model
 from tests.support.serving import KEY, are_gone, starting
 
@@ -30,9 +31,7 @@ def server(tmp_path_factory):
     name = subprocess.check_output([sys.executable, "-c", FILE_NAME], env=SHELL, text=True).splitlines()[-1]
     (scratch / name).write_text(json.dumps({"1": TILE}))
     argv = [f"model={scratch / 'model'}", f"tuning_run={scratch}", "serve.name=mine", "serve.max_replicas=1"]
-    argv += [
-        f"serve.engine.{option}" for option in ("gpu_memory_utilization=0.1", "enforce_eager=true", "dtype=bfloat16")
-    ]
+    argv += ["serve.engine.enforce_eager=true", "serve.engine.dtype=bfloat16", *serve_overrides()]
     with starting(scratch / "run", *argv, env=SHELL | {"AMDLLM_API_KEY": KEY}) as server:
         yield server.connect()
 

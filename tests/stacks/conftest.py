@@ -1,7 +1,6 @@
 """Two GPU ranks for each test, and the record of the outcomes in benchmarks/results/stacks.json."""
 
 import json
-import os
 import sys
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -14,11 +13,10 @@ from filelock import FileLock
 from amdllm.core.config.workarounds import version_is_in
 from tests.docker.dockerfiles import STACKS
 from tests.support.commands import REPOSITORY
+from tests.support.gpu_engines import engine_options
 from tests.support.inputs import scratch
 
 RESULTS = REPOSITORY / "benchmarks/results/stacks.json"
-# Tiny models need little, and so several tests can run side by side.
-SMALL_ENGINE = ["kv_cache_memory_bytes=500000000"]
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,7 @@ class TwoRanks:
 
 
 def find_two_ranks():
-    """AMDLLM_TEST_ENGINE adds options that vLLM needs on this machine, such as attention_backend=TRITON_ATTN."""
-    name, engine = torch.cuda.get_device_name(), SMALL_ENGINE + os.environ.get("AMDLLM_TEST_ENGINE", "").split()
+    name, engine = torch.cuda.get_device_name(), engine_options()
     if torch.cuda.device_count() > 1:
         return TwoRanks([], ["trainer.nnodes=1", "trainer.n_gpus_per_node=2"], engine, f"2 x {name}")
     wrapper = [sys.executable, str(Path(__file__).with_name("one_card.py"))]

@@ -11,6 +11,7 @@ from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
 from tests.support.commands import SHELL, command, run
 from tests.support.evaluating import demo_run
+from tests.support.gpu_engines import SMALL_SHARE, engine_overrides, serve_overrides
 from tests.support.living import living
 from tests.support.serving import KEY, starting
 
@@ -18,16 +19,23 @@ pytestmark = pytest.mark.gpu
 
 
 def test_sft(two_ranks, tmp_path):
-    argv = ["+recipe=sft_tiny", "platform=auto", *two_ranks.layout]
+    write_tiny_model(tmp_path / "model", WORDS, MODELS["MoE"])
+    argv = [
+        "+recipe=sft_tiny",
+        "platform=auto",
+        f"model={tmp_path}/model",
+        "fit.args.learning_rate=1e-3",
+        *two_ranks.layout,
+    ]
     with living(tmp_path / "run", tmp_path, *argv, verb="sft", wrapper=two_ranks.wrapper) as training:
         done = training.end(0)
     first, *_, last = done.series("val/loss")
-    assert len(done.workers("trainer")) == 2 and first > 3 and last < 0.8
+    assert [worker["experts"] for worker in done.workers("trainer")] == ["fused"] * 2 and first > 3 and last < 0.8
 
 
 def test_evaluate(two_ranks):
     """It uses this machine's GPUs, and so only one rank where there is one card."""
-    options = [f"--engine={option}" for option in (*two_ranks.engine, "gpu_memory_utilization=0.05")]
+    options = [f"--engine={option}" for option in (*two_ranks.engine, SMALL_SHARE)]
     on_gpus, on_cpu = (
         json.loads(run("evaluate", demo_run(), "--no-base", "--temperature=0", "--json", *argv).stdout)
         for argv in (options, ["--cpu"])
@@ -38,7 +46,7 @@ def test_evaluate(two_ranks):
 def test_serve_with_tensor_parallelism(two_ranks, tmp_path):
     write_tiny_model(tmp_path / "model", WORDS, MODELS["dense"])
     argv = [f"model={tmp_path}/model", "serve.name=mine", "serve.tp=2", "serve.max_replicas=1", "serve.port=0"]
-    argv += [f"serve.engine.{option}" for option in (*two_ranks.engine, "gpu_memory_utilization=0.05")]
+    argv += serve_overrides(two_ranks.engine)
     program = [*two_ranks.wrapper, *command("serve", *argv, f"run.dir={tmp_path}/run")]
     with starting(tmp_path / "run", program=program, env=SHELL | {"AMDLLM_API_KEY": KEY}) as server:
         request = {"model": "mine", "prompt": "what colour", "max_tokens": 8, "extra_body": {"ignore_eos": True}}
@@ -46,8 +54,7 @@ def test_serve_with_tensor_parallelism(two_ranks, tmp_path):
 
 
 def test_doctor_deep(two_ranks, tmp_path):
-    overrides = [f"+actor_rollout_ref.rollout.engine_kwargs.vllm.{option}" for option in two_ranks.engine]
-    argv = command("doctor", "--json", "--deep", "actor_rollout_ref.rollout.gpu_memory_utilization=0.05", *overrides)
+    argv = command("doctor", "--json", "--deep", *engine_overrides(options=two_ranks.engine))
     result = subprocess.run([*two_ranks.wrapper, *argv], env=SHELL, cwd=tmp_path, capture_output=True, text=True)
     checks = {check["name"]: check for check in json.loads(result.stdout[result.stdout.index("{") :])["checks"]}
     assert result.returncode == 0, result.stderr

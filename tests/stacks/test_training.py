@@ -9,11 +9,12 @@ import torch
 from amdllm.diagnosis.training import MODELS
 from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
+from tests.support.gpu_engines import engine_overrides
 from tests.support.living import living
 from tests.support.models import write_random_model
 from tests.support.plans import spelt_out
 from tests.support.rlhf import reward_model_run, sft_run
-from tests.support.steps import assert_same_training, on_two_ranks
+from tests.support.steps import REPLAY, assert_same_training, on_two_ranks
 
 pytestmark = pytest.mark.gpu
 ROLLOUT, REWARD_MODEL = "actor_rollout_ref.rollout", "reward.reward_model.rollout"
@@ -26,6 +27,11 @@ CASES = {
     "LoRA": f"{GRPO} {EAGER} +mode=lora actor.optim.lr=5e-3",
     "asynchronous": f"{GRPO} {EAGER} +mode=async",
 }
+EXPERT_CASES = {
+    "FSDP1 and graphs": "actor.strategy=fsdp",
+    "FSDP2, replay and tensor parallelism": f"{EAGER} actor.strategy=fsdp2 +mode=router_replay "
+    "rollout.tensor_model_parallel_size=2 model.enable_gradient_checkpointing=true",
+}
 VICTIMS = {"engine": lambda run: run.named("VLLM::EngineCor"), "rank": lambda run: run.worker("trainer")}
 
 
@@ -35,8 +41,7 @@ def training(two_ranks, tmp_path):
     def start(overrides, engines=(ROLLOUT,)):
         argv = [*spelt_out(overrides), "platform=auto", "trainer.val_before_train=false", *two_ranks.layout]
         for engine in engines:
-            argv += [f"{engine}.gpu_memory_utilization=0.05"]
-            argv += [f"+{engine}.engine_kwargs.vllm.{option}" for option in two_ranks.engine]
+            argv += engine_overrides(engine, two_ranks.engine)
         with living(tmp_path / "run", tmp_path, *argv, wrapper=two_ranks.wrapper) as run:
             yield run
 
@@ -59,10 +64,13 @@ def test_learning(case, training, tmp_path):
     assert len(done.workers("rollout")) == 2 or "tensor" in case
 
 
-def test_learning_with_experts(training, tmp_path):
+@pytest.mark.parametrize("case", EXPERT_CASES)
+def test_learning_with_experts(case, training, tmp_path):
     write_tiny_model(tmp_path / "model", WORDS, MODELS["MoE"])
-    with training(f"{GRPO} model={tmp_path}/model actor.optim.lr=5e-4 recovery.restarts=0") as run:
-        assert_learns_in_agreement(run.end(0))
+    with training(f"{GRPO} {EXPERT_CASES[case]} model={tmp_path}/model actor.optim.lr=5e-4 recovery.restarts=0") as run:
+        assert_learns_in_agreement(done := run.end(0))
+    assert done.workers("trainer")[0]["engines"]["policy"]["path"]["experts"] == "fused"
+    assert all(done.json("workload.json")[name] for name in ("rollout", "forward", "backward", "loads"))
 
 
 def test_learning_from_a_reward_model(training):
@@ -82,10 +90,13 @@ def test_recovery_from_a_killed(victim, training):
     assert_learns_in_agreement(done)
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
-def test_gradients_equal_verls_with_uneven_work(strategy, tmp_path):
-    write_random_model(tmp_path, "qwen2", tie_word_embeddings=True)
+def test_gradients_equal_verls_with_uneven_work(strategy, family, tmp_path):
+    """Both sides replay one routing, which rounding could otherwise change."""
+    write_random_model(tmp_path, family, tie_word_embeddings=True)
     is_one_card = torch.cuda.device_count() == 1
-    envs = [os.environ | ({"NCCL_HOSTID": f"host{rank}"} if is_one_card else {}) for rank in (0, 1)]
+    env = os.environ | {"STEP_OVERRIDES": REPLAY * (family == "qwen3_moe")}
+    envs = [env | ({"NCCL_HOSTID": f"host{rank}"} if is_one_card else {}) for rank in (0, 1)]
     for tuned, stock in on_two_ranks(tmp_path, strategy, ["1247", "0123456"], envs):
         assert_same_training(tuned, stock, tolerance=6e-2)

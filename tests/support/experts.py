@@ -2,6 +2,7 @@
 
 import json
 
+from amdllm.kernels.experts_tiles import Tile, Tiles
 from amdllm.tuned_files.moe.shape import MoeShape
 from amdllm.tuned_files.moe.weights import Weights
 
@@ -10,6 +11,7 @@ QWEN3_MOE = {
     "hidden_size": 2048, "torch_dtype": "bfloat16",
 }  # fmt: skip
 QWEN3_SHAPE = MoeShape(128, 768, 2048, 8, 128, Weights("bfloat16"))
+TILE = Tile(64, 128, 32, 4, 2, waves_per_eu=2)
 
 
 def every_format(activations):
@@ -29,4 +31,19 @@ def every_format(activations):
 def write_config(folder, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(QWEN3_MOE | changes))
+    return folder
+
+
+def write_tiles(folder, **shape):
+    gemms = {gemm: {"config": TILE.as_config()} for gemm in Tiles._fields}
+    content = {"shape": QWEN3_SHAPE.as_json() | shape, "architectures": {"gfx942": {"tokens": {"4096": gemms}}}}
+    (folder / "training.json").write_text(json.dumps({"format": 1} | content))
+
+
+def write_workload(folder):
+    """A made-up step of 10 s, of a model with two layers."""
+    calls = {"rollout": {1: 1, 70: 300, 500: 700, 8000: 4}, "forward": {8192: 30}, "backward": {8192: 10}}
+    (folder / "workload.json").write_text(json.dumps({"format": 1, **calls, "loads": [[*range(128)], [5] * 128]}))
+    rows = ({"step": step, "timing_s/step": seconds} for step, seconds in enumerate([50, 10], 1))
+    (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return folder

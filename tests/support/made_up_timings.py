@@ -13,7 +13,7 @@ import ray
 from amdllm.tuned_files.moe.files import LADDER, vllm_name
 from amdllm.tuning.moe.backend import moe_space
 from amdllm.tuning.moe.replay import default_config
-from amdllm.tuning.trials import Backend, Failure, Rounds, RunnerInfo, Stack, UnusableGpuError
+from amdllm.tuning.trials import AITER_CONFIG, Backend, Failure, Rounds, RunnerInfo, Stack, UnusableGpuError
 from tests.support.experts import QWEN3_SHAPE
 
 SIZES = (1, 16, 64, 256, 1024, 4096)
@@ -25,12 +25,14 @@ def stack(name="Made_up", backend="cuda", arch=90, triton="3.6.0"):
 
 
 def formula_us(tokens, config):
-    """A bowl whose lowest point moves with the batch size."""
+    """A bowl whose lowest point moves with the batch size. AITER is at its bottom."""
+    if config == AITER_CONFIG:
+        return 30 + tokens / 5
     growth = math.log2(tokens) / 12
     best = {"BLOCK_SIZE_M": 4 + 2.6 * growth**2, "BLOCK_SIZE_N": 6.6 + 1.4 * growth, "BLOCK_SIZE_K": 8 - 2 * growth}
     penalty = sum(0.06 * (math.log2(config[knob]) - value) ** 2 for knob, value in best.items())
     penalty += 0.02 * (config["num_stages"] - 4) ** 2 + 0.1 * abs(math.log2(config["num_warps"]) - 2 - growth)
-    return round((30 + tokens / 5) * (1 + penalty + 0.002 * math.log2(config["GROUP_SIZE_M"])), 3)
+    return round((30 + tokens / 5) * (1 + penalty + 0.002 * math.log2(config.get("GROUP_SIZE_M", 1))), 3)
 
 
 def recording(rows=400, sizes=SIZES):
@@ -56,6 +58,7 @@ class SleepingRunner:
     stacks: dict = field(default_factory=dict)  # By Ray's node id.
     call_log: str = os.devnull
     broken_gpu: str | None = None
+    has_aiter: bool = False
 
     @property
     def stack(self):
@@ -65,7 +68,14 @@ class SleepingRunner:
         own = self.stack
         baselines = {tokens: default_config(QWEN3_SHAPE, tokens, False) for tokens in sorted({*LADDER, *batch_sizes})}
         return RunnerInfo(
-            own, vllm_name(QWEN3_SHAPE, own.device_name), "E=1,N=1,device_name=x.json", baselines, False, [], {}
+            own,
+            vllm_name(QWEN3_SHAPE, own.device_name),
+            "E=1,N=1,device_name=x.json",
+            baselines,
+            False,
+            [],
+            {},
+            self.has_aiter,
         )
 
     def time(self, tokens, config):
@@ -94,6 +104,11 @@ class FaultyCompiler:
         if how == "kills the compiler":
             os.abort()
         return Failure("dropped", "spills") if how == "spills" else None
+
+
+class SleepingTrainingRunner(SleepingRunner):
+    def describe(self, batch_sizes):
+        return RunnerInfo(self.stack, "training.json", None, {tokens: {} for tokens in batch_sizes}, False, [], {})
 
 
 def sleeping_backend(space, compiles=False, **options):

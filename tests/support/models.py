@@ -22,6 +22,13 @@ SMALL = {
 }
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 PARTICULARS = {
+    "glm4_moe": {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "first_k_dense_replace": 0,
+    }
+    | {"n_group": 4, "topk_group": 2},
     "granite": {"logits_scaling": 6.0, "attention_multiplier": 0.05, "tie_word_embeddings": True},
     "granitemoe": {"logits_scaling": 6.0, "attention_multiplier": 0.05},
     "mistral": {"sliding_window": 4},

@@ -34,6 +34,7 @@ from tests.support.plans import composed, spelt_out
 GROUPS, RESPONSES = 8, 3
 LOSSES = ("actor/pg_loss", "actor/loss", "actor/grad_norm", "actor/kl_loss", "actor/entropy_loss")
 # In bfloat16, rounding could put a token on either side of the clipping.
+REPLAY = "+actor.fsdp_config.router_replay.mode=R3"
 UNCLIPPED = "actor.clip_ratio_low=1 actor.clip_ratio_high=1000 actor.clip_ratio_c=1000"
 JOB = f"""
     algorithm.adv_estimator=grpo rollout.n={RESPONSES} rollout.temperature=0.8 rollout.calculate_log_probs=true
@@ -138,9 +139,25 @@ def samples(idle_groups):
     return dict(sorted(made.items(), key=lambda item: len(item[1]["responses"])))
 
 
+def with_routes(made):
+    """Add a routing for a model of 2 layers and 4 experts. Some siblings differ late in the prompt, or all through."""
+    for key, sample in made.items():
+        (group, number), prompt = map(int, key.removeprefix("prompt").split("_")[:2]), len(sample["prompts"])
+        shape = len(sample["input_ids"]), 2, 4
+        routes, own = (
+            torch.rand(shape, generator=torch.Generator().manual_seed(seed)).topk(2).indices
+            for seed in (group, 100 + RESPONSES * group + number)
+        )
+        shared = (prompt, prompt * 3 // 4, prompt * (group % 2))[number]
+        sample["routed_experts"] = torch.cat([routes[:shared], own[shared:-1], own[-1:] * 0])
+    return made
+
+
 def run_step(folder, argv, idle_groups, order=None):
     """One step on the tuned path or, given the `order` that such a step chose, on verl's."""
     config, queue, metrics = composed(*spelt_out(f"{JOB} {argv}")).config, Queue(samples(idle_groups)), {}
+    if "router_replay" in argv:
+        with_routes(queue.rows)
     trainer = object.__new__(PPOTrainerSync if order else with_mini_batch_grouping(PPOTrainerSync))
     vars(trainer).update(config=config, global_steps=1, use_critic=False, tokenizer=SimpleNamespace(eos_token_id=1))
     trainer.kl_ctrl_in_reward = get_kl_controller(config.algorithm.kl_ctrl)
@@ -207,14 +224,14 @@ def _allow_fsdp1_on_cpus():
 
 
 def _be_a_rank(folder, rank, strategy, *cases):
-    options = {"strategy": strategy}
+    options = {"strategy": strategy, "argv": os.environ.get("STEP_OVERRIDES", "")}
     if on_cpu := os.environ.get("VERL_PLATFORM") == "cpu":
         _allow_fsdp1_on_cpus()
     else:
         import amdllm.rl.fast.engine  # noqa: F401
 
         torch.cuda.set_device(int(rank) % torch.cuda.device_count())
-        options |= {"argv": UNCLIPPED, "dtype": "bf16"}
+        options |= {"argv": f"{options['argv']} {UNCLIPPED}", "dtype": "bf16"}
     backend = "gloo" if on_cpu else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, init_method=f"file://{folder}/{strategy}-store", rank=int(rank), world_size=2)
     results = [both_ways(folder, idle_groups=[*map(int, case)], **options) for case in cases]

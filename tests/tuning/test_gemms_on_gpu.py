@@ -6,8 +6,13 @@ import sys
 
 import pytest
 
+from amdllm.diagnosis.training import MODELS
+from amdllm.models.tiny import write_tiny_model
+from amdllm.models.tiny_config import WORDS
 from amdllm.tuned_files.gemm.table import EVERY_LOOKUP, TUNABLEOP, VERBOSITY, variables_for
 from tests.support.commands import SHELL, run
+from tests.support.gpu_engines import serve_overrides
+from tests.support.serving import KEY, starting
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("device")]
 
@@ -46,3 +51,25 @@ def test_logged_shapes_are_tuned_and_a_fresh_process_hits_the_table(tmp_path):
     proof = run("verify", work(tmp_path / "after.log", folder / "gemms"), "--folder", folder, "--json")
     assert proof.returncode == 0 and json.loads(proof.stdout)["gemm_shapes"] == {"hit": 3, "missed": 1}, proof.stdout
     assert run("verify", before, "--folder", folder).returncode == 1
+
+
+def test_a_real_vllm_logs_its_shapes_and_then_hits_their_table(tmp_path):
+    write_tiny_model(tmp_path / "model", WORDS, MODELS["dense"])
+
+    def serve(name, *argv):
+        argv = [f"model={tmp_path}/model", "serve.name=mine", "serve.max_replicas=1", "log_shapes=true", *argv]
+        with starting(tmp_path / name, *argv, *serve_overrides(), env=SHELL | {"AMDLLM_API_KEY": KEY}) as server:
+            server.connect().client.completions.create(model="mine", prompt="what colour is grass", max_tokens=4)
+            server.process.terminate()
+            server.ends_with(0)
+        return tmp_path / name
+
+    logged = serve("logged")
+    assert {(1024, 256), (256, 512)} <= {
+        (each["n"], each["k"]) for each in json.loads(run("shapes", logged, "--json").stdout)
+    }
+    result = run("tune", f"tune.gemms={logged}", "tune.top=8", "tune.graph_sizes=[]", f"run.dir={tmp_path}/tuned")
+    assert result.returncode == 0, result.stderr
+    logs = serve("served", f"tuning_run={tmp_path}/tuned").glob("logs/*.log")
+    proof = json.loads(run("verify", *logs, "--folder", tmp_path / "tuned", "--json").stdout)
+    assert proof["proven"] and proof["gemm_shapes"]["hit"] == 8, proof

@@ -7,11 +7,14 @@ from amdllm.core.config.compose import WITHOUT_VERL
 from amdllm.core.config.recipes import read_yaml
 from amdllm.core.config.trees import flatten
 from amdllm.core.problems import Refusal
+from amdllm.kernels.experts_tiles import Tiles
+from amdllm.tuned_files.proof import LogFindings, read_logs
+from amdllm.tuned_files.training import TILES_VARIABLE, delivered_tiles, report_use
 from amdllm.tuning.moe.plan import plan_ab, plan_tuning
-from tests.support.experts import QWEN3_SHAPE, write_config
+from tests.support.experts import QWEN3_SHAPE, TILE, write_config, write_tiles, write_workload
 from tests.support.inputs import MODELS, described_model
 from tests.support.made_up_timings import recording
-from tests.support.plans import DATA, composed, node, plan, refused
+from tests.support.plans import DATA, composed, fixes, node, plan, refused
 
 ROLLOUT, ENV = "actor_rollout_ref.rollout", "+ray_kwargs.ray_init.runtime_env.env_vars"
 NAME = "E=128,N=384,device_name=AMD_Instinct_MI300X.json"
@@ -29,6 +32,7 @@ def training(model, tmp_path):
     (tmp_path / "tuned/configs").mkdir(parents=True)
     (tmp_path / "tuned/configs" / NAME).write_text('{"1": {"BLOCK_SIZE_M": 16}}')
     evidence = {"file": NAME, "shape": QWEN3_SHAPE.as_json(), "versions": {"triton": "3.7.0", "vllm": "0.27.0"}}
+    evidence["speed_up_over_aiter"] = {"value": 1.1, "is_faster": True}
     (tmp_path / "tuned/evidence.json").write_text(json.dumps({"format": 1, "files": [evidence]}))
     return [MOE, *DATA, model, f"tuning_run={tmp_path}/tuned"]
 
@@ -128,6 +132,58 @@ def test_a_tuning_run_clears_every_way_in_which_a_file_goes_unused(training):
 )
 def test_a_job_that_could_not_use_the_file_is_refused(word, message, training):
     assert message in refused(*training, word)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "why"), [({"value": 0.9, "is_faster": False}, "no faster than it"), (None, "not timed against it")]
+)
+def test_aiter_is_displaced_only_if_it_lost_or_the_user_says_so(verdict, why, training, tmp_path):
+    evidence = json.loads((file := tmp_path / "tuned/evidence.json").read_text())
+    file.write_text(json.dumps(evidence | {"files": [evidence["files"][0] | {"speed_up_over_aiter": verdict}]}))
+    write_tiles(tmp_path / "tuned")
+    kept = plan(*training, shell=(image := {"VLLM_ROCM_USE_AITER": "1"}))
+    assert why in kept.problems[0].message and TILES_VARIABLE in kept.env
+    assert kept.env.keys().isdisjoint({"VLLM_ROCM_USE_AITER_MOE", "VLLM_TUNED_CONFIG_FOLDER"})
+    assert not kept.delivery.prove(LogFindings()).causes
+    for planned in (plan(*training, *fixes(kept, "warning"), shell=image), plan(*training)):
+        assert planned.env_values()["VLLM_ROCM_USE_AITER_MOE"] == "0" and not planned.problems
+
+
+def test_the_trainers_tiles_reach_a_worker_and_its_log_proves_it(training, tmp_path, monkeypatch, capsys):
+    write_tiles(tmp_path / "tuned")
+    planned = plan(*training, f"{ROLLOUT}.name=sglang")
+    assert not [problem for problem in planned.problems if "tuning_run" in problem.keys]
+    monkeypatch.setenv(TILES_VARIABLE, planned.env_values()[TILES_VARIABLE])
+    assert Tiles.of(delivered_tiles("gfx942")[4096]) == Tiles.alike(TILE) and delivered_tiles("gfx950") == {}
+    for is_used in (True, False):
+        report_use(is_used)
+        (tmp_path / "log").write_text(capsys.readouterr().out)
+        assert planned.delivery.prove(read_logs([tmp_path / "log"])).is_proven == is_used
+
+
+def test_tiles_for_another_layer_are_not_used_and_a_damaged_file_is_refused(training, tmp_path):
+    write_tiles(tmp_path / "tuned", N=512)
+    planned = plan(*training)
+    assert "K=2048 and N=512. This model has" in planned.problems[0].message and TILES_VARIABLE not in planned.env
+    file = tmp_path / "tuned/training.json"
+    file.write_text(file.read_text().replace("num_warps", "warps"))
+    assert "training.json cannot be read: it lacks 'num_warps'" in refused(*training)
+
+
+def test_a_recipe_tunes_the_trainers_whole_layer_too(model):
+    assert tuning(model).training is None and tuning(model, MOE, "tune.training=false").training is None
+    planned = tuning(model, MOE, f"{ROLLOUT}.quantization=fp8", "tune.budget_s=60")
+    assert (planned.training.shape, planned.training.tokens, planned.budget_s) == (QWEN3_SHAPE, (4096, 16384), 30)
+
+
+def test_a_workload_gives_the_sizes_and_the_routing(model, tmp_path):
+    planned = tuning(model, f"tune.workload={write_workload(tmp_path)}")
+    assert (planned.batch_sizes, planned.training.tokens, planned.step_s) == ((64, 512, 8192), (8192,), 10)
+    assert planned.routing == planned.workload.loads and planned.routing_name.startswith("recorded")
+    with pytest.raises(Refusal, match="has 128 experts, and this one 64"):
+        tuning(model, f"tune.workload={tmp_path}", "tune.experts=64")
+    with pytest.raises(Refusal, match=r"workload\.json is missing"):
+        tuning(model, f"tune.workload={tmp_path}/model")
 
 
 def test_a_file_that_would_crash_vllm_is_refused(training, tmp_path):

@@ -4,13 +4,18 @@ import json
 
 import pytest
 
+from amdllm.diagnosis.training import MODELS
+from amdllm.models.tiny import write_tiny_model
+from amdllm.models.tiny_config import WORDS
 from amdllm.tuned_files.moe.files import LADDER, read_table
 from amdllm.tuned_files.moe.shape import MoeShape
 from amdllm.tuning.moe.backend import start_compiler, start_runner
 from amdllm.tuning.rebenchmark import Rebenchmark
 from amdllm.tuning.trials import Failure
-from tests.support.commands import run
+from tests.support.commands import log_tail, run, train
 from tests.support.experts import every_format, write_config
+from tests.support.gpu_engines import engine_overrides
+from tests.support.plans import spelt_out
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("device")]
 
@@ -65,3 +70,20 @@ def test_the_command_tunes_a_small_layer(tmp_path):
     (evidence,) = json.loads(result.stdout)["files"]
     assert evidence["trials"] == 16 and set(evidence["failures"]) <= {"dropped"}
     assert set(read_table(tmp_path / "run/configs" / evidence["file"])) >= set(LADDER)
+
+
+def test_the_trainers_tiles_are_tuned_and_a_training_run_uses_both_files(tmp_path):
+    write_tiny_model(tmp_path / "model", WORDS, MODELS["MoE"])
+    job = ["+recipe=grpo_tiny", f"model={tmp_path}/model", "platform=auto", "trainer.n_gpus_per_node=1"]
+    job += spelt_out("trainer.total_training_steps=2 trainer.val_before_train=false rollout.enforce_eager=true")
+    first = train(tmp_path / "first", *job, *engine_overrides())
+    assert first.json("workload.json")["rollout"] and first.json("workload.json")["backward"]
+
+    argv = [f"tune.workload={first.folder}", "tune.batch_sizes=[128]", "tune.trials=3", f"run.dir={tmp_path}/tuned"]
+    result = run("tune", *job, *argv, "output=json")
+    assert result.returncode == 0 and "notice" not in result.stderr, result.stderr + log_tail(tmp_path / "tuned")
+    assert json.loads(result.stdout)["step_gain"]["speed_up"] >= 1
+
+    second = train(tmp_path / "second", *job, *engine_overrides(), f"tuning_run={tmp_path}/tuned")
+    proof = second.json("run.json")["tuned_files"]
+    assert len(proof["loaded"]) == 1 and proof["training_tiles"] is True

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -18,14 +19,19 @@ from amdllm.core.problems import Refusal, RunFailure
 from amdllm.tuned_files.copies import delivered
 from amdllm.tuned_files.delivery import Delivery
 from amdllm.tuned_files.moe.files import LADDER, read_table
+from amdllm.tuned_files.training import GEMMS
+from amdllm.tuning.moe import tuner
 from amdllm.tuning.moe.backend import moe_space
 from amdllm.tuning.moe.plan import plan_tuning
+from amdllm.tuning.moe.summary import print_tuning_result, tuning_result
 from amdllm.tuning.moe.tuner import tune
 from amdllm.tuning.run import TuningRun
-from amdllm.tuning.trials import key_of
-from tests.support.experts import QWEN3_SHAPE, write_config
+from amdllm.tuning.training.backend import tile_space
+from amdllm.tuning.trials import Backend, key_of
+from tests.support.commands import run as run_command
+from tests.support.experts import QWEN3_SHAPE, write_config, write_workload
 from tests.support.isolation import needs_loopback_only
-from tests.support.made_up_timings import formula_us, sleeping_backend, stack
+from tests.support.made_up_timings import SleepingTrainingRunner, formula_us, sleeping_backend, stack
 from tests.support.plans import node
 
 # Such a cluster asks cloud metadata services who hosts it.
@@ -41,12 +47,39 @@ def run_tuner(cluster, folder, backend, *argv):
     plan, console = plan_tuning(compose_job(argv), nodes, shell={}), Console(file=io.StringIO(), width=500)
     with TuningRun.open(plan) as run, show_bar(console) as bar:
         files = tune(plan, run, bar, backend)
+        print_tuning_result(console, run, result := tuning_result(run, files))
     trials = [json.loads(line) for line in (run.path / "trials.jsonl").read_text().splitlines()]
-    return SimpleNamespace(files=files, trials=trials, shown=console.file.getvalue(), path=run.path, plan=plan)
+    return SimpleNamespace(**result, trials=trials, shown=console.file.getvalue(), path=run.path, plan=plan)
 
 
 def read_calls(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def test_a_workload_tunes_both_kernels_times_aiter_and_resumes(cluster, tmp_path, monkeypatch):
+    tiles, log = tile_space(QWEN3_SHAPE, stack())[::40], tmp_path / "call_log"
+    training = Backend(partial(SleepingTrainingRunner, call_log=log), None, lambda _: tiles)
+    monkeypatch.setattr(tuner, "training_backend", lambda *_: training)
+    backend, workload = sleeping_backend(SPACE[:4], has_aiter=True), f"tune.workload={write_workload(tmp_path)}"
+    result = run_tuner(cluster, tmp_path, backend, workload)
+
+    assert Counter(config["GEMM"] for *_, config in read_calls(log)) == dict.fromkeys(range(6), len(tiles) + 1)
+    assert {trial.get("kernel") for trial in result.trials} == {None, *(f"training {gemm}" for gemm in GEMMS)}
+    rows, best = result.training["90"]["tokens"]["8192"], min(tiles, key=partial(formula_us, 8192))
+    assert rows["d_down_weights"]["outcome"] == "tuned" and rows["d_down_weights"]["config"] == best
+    assert Delivery.of(str(result.path)).source.training.tables["90"][8192]["d_down_weights"] == best
+
+    assert result.files[0]["speed_up_over_aiter"]["is_faster"] is False and "leaves it on" in result.shown
+    saved = [row["baseline_us"] - row["us"] for row in rows.values()]
+    saved_s = 2 * (30 * sum(saved[:2]) + 10 * sum(saved[2:])) / 1e6
+    expected = {"step_s": 10, "saved_in_rollout_s": 0, "saved_in_training_s": saved_s, "speed_up": 10 / (10 - saved_s)}
+    assert result.step_gain == pytest.approx(expected) and saved_s > 0
+
+    finals = (result.path / "finals.jsonl").read_text()
+    assert run_tuner(cluster, tmp_path, backend, workload).training == result.training
+    assert len(read_calls(log)) == 6 * (len(tiles) + 1) and (result.path / "finals.jsonl").read_text() == finals
+    assert run_command("report", result.path).returncode == 0
+    assert "d_down_weights" in (page := (result.path / "report.html").read_text()) and "as fast as AITER" in page
 
 
 def test_a_bad_candidate_costs_one_trial_and_every_gpu_shares_one_batch_size(cluster, tmp_path):

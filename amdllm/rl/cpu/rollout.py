@@ -51,11 +51,13 @@ class Server:
             stop_ids=self.stop_ids,
             # Seeded by content, so that the order in which requests happen to arrive changes no sample.
             seed=hash((self.config.seed, self.weights_step, prompt, self.times_sampled[prompt], self.rank)),
+            wants_routes=self.config.enable_rollout_routing_replay,
         )
         completion = await self.batcher.complete(request)
         return TokenOutput(
             token_ids=completion.token_ids,
             log_probs=completion.log_probs if sampling_params.get("logprobs") else None,
+            routed_experts=torch.cat(completion.routes).numpy() if completion.routes else None,
             stop_reason="aborted" if completion.aborted else "completed",
             extra_fields={"global_steps": self.weights_step},
         )

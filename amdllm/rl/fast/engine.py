@@ -1,6 +1,7 @@
 """verl's FSDP engines with the tuned path. Each part is checked and timed on the device before it is used."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,15 +10,20 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id
 from verl.utils.torch_dtypes import PrecisionType
+from verl.utils.ulysses import slice_input_tensor
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
 from amdllm.kernels.attention import Attention, Packing, backends_for
+from amdllm.kernels.choice import Chooser
 from amdllm.kernels.contenders import (
     PLAIN,
+    Sizes,
     attention_contenders,
     check_attention_at,
     head_contenders,
@@ -25,17 +31,21 @@ from amdllm.kernels.contenders import (
     layer_contenders,
     optimizer_contenders,
 )
+from amdllm.kernels.experts import architecture_of
+from amdllm.kernels.experts_model import WITH_TUNED_TILES, choose_experts
 from amdllm.kernels.head import Passes
+from amdllm.models.routing import expert_blocks
+from amdllm.models.size import expert_count, model_size
 from amdllm.patches.verl_workers import (
     ENGINE_OVERRIDES,
     SYNCED_WEIGHTS,
     OptionalOffload,
     attention_implementation,
+    experts_kept_packed,
     with_checkpoint_names,
 )
 from amdllm.rl.config import is_wanted
 from amdllm.rl.fast import losses
-from amdllm.rl.fast.choice import Chooser
 from amdllm.rl.fast.micro_batches import GroupedMicroBatches
 from amdllm.rl.fast.model import (
     PACKED_ATTENTION,
@@ -45,10 +55,14 @@ from amdllm.rl.fast.model import (
     fused_rotary,
     pack_attention,
     score_with,
-    sizes_of,
     unsupported_reason,
 )
+from amdllm.rl.fast.replay import ROUTES, RouterReplay
 from amdllm.rl.fast.shared_prompts import samples_of, share_prompts
+from amdllm.rl.planning.speed import PACKED_SYNC_BYTES
+from amdllm.tuned_files.training import delivered_tiles, report_use
+
+ASSUMED = "The plan assumed {}. If the GPU runs out of memory, add tuned_path.{}=false."
 
 
 class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
@@ -76,8 +90,12 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
 
     @cached_property
     def chooser(self) -> Chooser:
-        sizes = sizes_of(self.model_config.hf_config, self.dtype, self.device)
+        sizes = Sizes.of(self.model_config.hf_config, self.dtype, self.device)
         return Chooser(sizes, self.device.type != "cpu", self.notices, self.seconds)
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(expert_blocks(self.module) and expert_count(self.model_config.hf_config.to_dict()))
 
     def initialize(self) -> None:
         chosen_by_user = self.model_config.override_config.get("attn_implementation")
@@ -90,6 +108,7 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
         if self.attention:
             pack_attention(self.module, self.attention, lambda: self.packing)
             self.choose_layers()
+        self.choose_experts()
 
     def choose_optimizer(self) -> None:
         steps_here = not (self.engine_config.forward_only or self.engine_config.offload_policy)
@@ -112,9 +131,17 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
             self.path["layers"] = "fused"
             return
         self.path["layers"] = f"fused {' and '.join(self.fused_layers)}" if self.fused_layers else "verl"
-        self.notices.append(
-            "The plan assumed fused layers. If the GPU runs out of memory, add tuned_path.fused_layers=false."
-        )
+        self.notices.append(ASSUMED.format("fused layers", "fused_layers"))
+
+    def choose_experts(self) -> None:
+        is_chosen = self.model_config.use_liger or "_experts_implementation" in self.model_config.override_config
+        if not (self.fuses and is_wanted("fused_experts")) or is_chosen:
+            return
+        if path := choose_experts(self.module, self.chooser, delivered_tiles(architecture_of(self.device))):
+            self.path["experts"] = path
+            report_use(path == WITH_TUNED_TILES)
+        if path == "transformers" and not unsupported_reason(self.model_config.hf_config):
+            self.notices.append(ASSUMED.format("fused experts", "fused_experts"))
 
     def choose_attention(self) -> str:
         if self.may_use("packed_attention") and (
@@ -171,6 +198,7 @@ class CriticEngine(TunedEngine, FSDPEngineWithValueHead):
 @on_gpus(model_type="language_model")
 class PolicyEngine(TunedEngine, GroupedMicroBatches):
     passes: Passes | None = None
+    replay: RouterReplay | None = None
 
     def initialize(self) -> None:
         SYNCED_WEIGHTS.require()
@@ -180,9 +208,20 @@ class PolicyEngine(TunedEngine, GroupedMicroBatches):
             check = partial(check_attention_at, self.chooser.sizes, self.attention, with_prefixes=True)
             if self.chooser.passes_everywhere("Attention to a shared prompt", check):
                 self.path["prompts"] = "shared"
+        if _replay_mode(self.engine_config) == "R3":
+            self.replay = RouterReplay(self.module, model_size(self.model_config.hf_config.to_dict()))
+            self.path["routing"] = "replayed"
+
+    def forward_backward_batch(self, data: TensorDict, *args: Any, **kwargs: Any) -> Any:
+        """As in verl, the reference model routes for itself. With LoRA, that is this model without its adapter."""
+        if not self.replay or _has_flag(data, "no_lora_adapter"):
+            return super().forward_backward_batch(data.exclude(ROUTES) if ROUTES in data else data, *args, **kwargs)
+        with self.replay.applied_to(data):
+            return super().forward_backward_batch(data, *args, **kwargs)
 
     def get_per_tensor_param(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        weights, peft_config = super().get_per_tensor_param(*args, **kwargs)
+        with experts_kept_packed(self.model_config.hf_config, int(os.environ.get(PACKED_SYNC_BYTES, 0))):
+            weights, peft_config = super().get_per_tensor_param(*args, **kwargs)
         if self.device.type == "cpu":  # The rollout is transformers too.
             return weights, peft_config
         return with_checkpoint_names(weights, self.model_config.hf_config.model_type), peft_config
@@ -203,6 +242,7 @@ class PolicyEngine(TunedEngine, GroupedMicroBatches):
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict, dict]:
         inputs, output_args = super().prepare_model_inputs(micro_batch)
+        shared = None
         if self.passes and not _needs_logits(micro_batch):
             positions = _response_positions(micro_batch)
             labels, temperature = output_args["input_ids_rmpad_rolled"], output_args["temperature_rmpad"]
@@ -212,7 +252,17 @@ class PolicyEngine(TunedEngine, GroupedMicroBatches):
                 self.packing, targets = shared.packing, replace(targets, positions=shared.predicting)
             inputs["score"] = score_with(self.passes, targets, self.model_config.hf_config)
             output_args["positions"] = positions
+        if self.replay and ROUTES in micro_batch:
+            routes = micro_batch[ROUTES]
+            self.replay.load(routes.values()[shared.tokens] if shared else self._as_inputs(routes, output_args))
         return inputs, output_args
+
+    def _as_inputs(self, routes: torch.Tensor, output_args: dict) -> torch.Tensor:
+        """Pad and slice the routes as verl has the tokens."""
+        if "pad_size" not in output_args:
+            return pad_sequence(list(routes.unbind()), batch_first=True).flatten(0, 1)
+        packed = functional.pad(routes.values(), (0, 0, 0, 0, 0, output_args["pad_size"]))
+        return slice_input_tensor(packed, dim=0, padding=False) if self.use_ulysses_sp else packed
 
     def prepare_model_outputs(
         self, output: Any, output_args: dict, micro_batch: TensorDict, logits_processor_func: Callable | None
@@ -241,6 +291,12 @@ def _for_every_token(
     if _has_flag(micro_batch, "calculate_entropy"):
         outputs["entropy"] = spread(entropy)
     return outputs
+
+
+def _replay_mode(engine_config: Any) -> str:
+    """verl's FSDP config has the field but no default in its YAML, so a mode that is set arrives as a mapping."""
+    replay = engine_config.router_replay
+    return replay["mode"] if isinstance(replay, Mapping) else replay.mode
 
 
 def _needs_logits(batch: TensorDict) -> bool:

@@ -30,7 +30,7 @@ class Budget:
 
     def cost(self, sample: Sample, before: Sample | None) -> float:
         share = self.repeat_share if before and before.prefix == sample.prefix else 1
-        return share * sample.prefix_tokens + sample.response_tokens + 1 if self.in_tokens else 1
+        return share * sample.prefix_tokens + sample.own_tokens + 1 if self.in_tokens else 1
 
 
 def split(
@@ -53,7 +53,7 @@ def split(
         longest = max(runs, key=len)
         runs.append(longest[len(longest) // 2 :])
         del longest[len(longest) // 2 :]
-    spare = sorted((samples[row] for row in idle), key=lambda sample: sample.prefix_tokens + sample.response_tokens)
+    spare = sorted((samples[row] for row in idle), key=lambda sample: sample.prefix_tokens + sample.own_tokens)
     runs += [[sample] for sample in spare[: count - len(runs)]]
     return [[sample.row for sample in run] for run in runs]
 

@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PretrainedConfig
 
 from amdllm.kernels import layers
 from amdllm.kernels.attention import Attention, Packing
-from amdllm.kernels.contenders import Sizes
 from amdllm.kernels.head import Passes, fused_head
 from amdllm.models.size import ARCHITECTURES
 from amdllm.patches.transformers import MLP_FORWARD, MODEL_FORWARD, NORM_FORWARD, ROTARY
@@ -43,18 +41,6 @@ def unsupported_reason(config: PretrainedConfig) -> str | None:
     if getattr(config, "attention_dropout", 0):
         return "the model has attention dropout"
     return None
-
-
-def sizes_of(config: PretrainedConfig, dtype: torch.dtype, device: torch.device) -> Sizes:
-    """A model's sizes. One outside the tuned path's architectures may lack some, and has only its optimizer timed."""
-
-    def size(name: str) -> int:
-        return getattr(config, name, None) or 0
-
-    hidden, heads = size("hidden_size"), size("num_attention_heads")
-    width, is_sliding = size("head_dim") or hidden // max(heads, 1), bool(size("sliding_window"))
-    inner, kv_heads = size("intermediate_size"), size("num_key_value_heads")
-    return Sizes(hidden, inner, heads, kv_heads, width, size("vocab_size"), is_sliding, dtype, device)
 
 
 def pack_attention(wrapped: nn.Module, attention: Attention, current_packing: Callable[[], Packing]) -> None:
@@ -126,7 +112,7 @@ AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
 
 
 def fuse_layers(wrapped: nn.Module, kinds: Collection[str] = ("RMSNorm", "SwiGLU")) -> None:
-    """Replace the forward pass of each layer of these kinds. Experts keep transformers' code."""
+    """Replace the forward pass of each layer of these kinds."""
     module: Any
     for module in wrapped.modules():
         if "RMSNorm" in kinds and type(module).__name__.endswith("RMSNorm"):

@@ -1,13 +1,14 @@
 """Pack a micro-batch so that it holds each prompt once, however many responses the prompt has."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from amdllm.kernels.attention import Packing
+from amdllm.rl.fast.replay import ROUTES, route_hashes
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,20 @@ class Sample:
     prefix: bytes
     prefix_tokens: int
     response_tokens: int
+    unshared_tokens: int = 0  # Of the prompt, after a prefix that routing replay has cut short.
+
+    @property
+    def own_tokens(self) -> int:
+        """The tokens after the prefix that the model must see."""
+        return self.unshared_tokens + self.response_tokens
 
 
 @dataclass(frozen=True)
 class SharedPrompts:
-    """A packed micro-batch: each distinct prefix, then the positions that predict each row's response."""
+    """A packed micro-batch: each distinct prefix, then the rest of each row but its last token."""
 
     tokens: Tensor  # Where each is among the tokens of the batch.
-    predicting: slice
+    predicting: slice | Tensor  # The positions that predict a response token.
     packing: Packing
 
 
@@ -36,7 +43,28 @@ def samples_of(batch: TensorDict) -> list[Sample]:
     for row, response_tokens in enumerate(batch["responses"].offsets().diff().tolist()):
         prefix = tokens[offsets[row] : offsets[row + 1] - response_tokens - 1]
         samples.append(Sample(row, offsets[row], prefix.tobytes(), len(prefix), response_tokens))
-    return samples
+    return _with_equal_routes(samples, batch[ROUTES].values()) if ROUTES in batch else samples
+
+
+def _with_equal_routes(samples: Sequence[Sample], routes: Tensor) -> list[Sample]:
+    """Cut the prefixes down to the tokens that the rollout routed alike.
+
+    A rollout's rounding depends on its batch, so siblings agree only on the part of a prompt that they took from one
+    prefix cache. Siblings that agree on less than half of it get prefixes of their own.
+    """
+    in_prompts = torch.cat([routes[sample.start : sample.start + sample.prefix_tokens] for sample in samples])
+    hashes = route_hashes(in_prompts).cpu().split([sample.prefix_tokens for sample in samples])
+    groups: dict[bytes, list[Sample]] = {}
+    for sample in samples:
+        first_half = hashes[sample.row][: (sample.prefix_tokens + 1) // 2]
+        groups.setdefault(sample.prefix + first_half.numpy().tobytes(), []).append(sample)
+    cut = []
+    for prefix, group in groups.items():
+        siblings = torch.stack([hashes[sample.row] for sample in group])
+        length = int((siblings == siblings[0]).all(0).cumprod(0).sum())
+        rest = group[0].prefix_tokens - length
+        cut += [replace(sample, prefix=prefix, prefix_tokens=length, unshared_tokens=rest) for sample in group]
+    return sorted(cut, key=lambda sample: sample.row)
 
 
 def share_prompts(samples: Sequence[Sample], device: torch.device) -> SharedPrompts | None:
@@ -47,7 +75,15 @@ def share_prompts(samples: Sequence[Sample], device: torch.device) -> SharedProm
         return None
     numbers = {prefix: number for number, prefix in enumerate(owners)}
     prefixes = [torch.arange(owner.prefix_tokens) + owner.start for owner in owners.values()]
-    responses = [torch.arange(sample.response_tokens) + sample.start + sample.prefix_tokens for sample in nonempty]
+    rests = [torch.arange(sample.own_tokens) + sample.start + sample.prefix_tokens for sample in nonempty]
     parents = [None] * len(prefixes) + [numbers.get(sample.prefix) for sample in nonempty]
-    packing = Packing.with_prefixes([*map(len, prefixes + responses)], parents, device)
-    return SharedPrompts(torch.cat(prefixes + responses).to(device), slice(sum(map(len, prefixes)), None), packing)
+    packing = Packing.with_prefixes([*map(len, prefixes + rests)], parents, device)
+    return SharedPrompts(torch.cat(prefixes + rests).to(device), _predicting(prefixes, nonempty, device), packing)
+
+
+def _predicting(prefixes: Sequence[Tensor], samples: Sequence[Sample], device: torch.device) -> slice | Tensor:
+    first = sum(map(len, prefixes))
+    if not any(sample.unshared_tokens for sample in samples):
+        return slice(first, None)
+    predicts = torch.cat([torch.arange(sample.own_tokens) >= sample.unshared_tokens for sample in samples])
+    return (first + predicts.nonzero()[:, 0]).to(device)

@@ -53,6 +53,13 @@ class Server(ChoosingWorkerExtension, vLLMHttpServer):
         if self.node_rank == 0 and not (self.config.free_cache_engine or has_custom_worker_extension(self.config)):
             await self.collective_rpc(SharingExtension.release_cached_memory.__name__)
 
+    async def take_batch_sizes(self) -> dict[int, int]:
+        """The batches since the last call, by their tokens. Data-parallel engines pool theirs for the experts."""
+        if has_custom_worker_extension(self.config):
+            return {}
+        first, *_ = await self.engine.collective_rpc(SharingExtension.take_batch_sizes.__name__)
+        return {tokens * self.config.data_parallel_size: count for tokens, count in first}
+
     async def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return await super().collective_rpc(method, *args, **kwargs)

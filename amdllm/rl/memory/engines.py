@@ -83,7 +83,10 @@ def _is_estimated_well(draft: Draft, load: Load) -> bool:
     if has_more or not (load.sizes[ACTOR].is_plain and is_colocated and set(draft[OPTIONS] or ()) <= KNOWN_OPTIONS):
         return False
     tokens, value_bytes = draft[f"{ROLLOUT}.max_num_batched_tokens"], bytes_of(draft[f"{ROLLOUT}.dtype"])
-    return bool(tokens) and tokens * load.sizes[ACTOR].working_bytes(value_bytes) <= ROLLOUT_WORKING_BYTES
+    return (
+        bool(tokens)
+        and tokens * load.sizes[ACTOR].working_bytes(value_bytes, fused_experts=False) <= ROLLOUT_WORKING_BYTES
+    )
 
 
 def place_reward_model(draft: Draft, size: ModelSize | None, gpu_bytes: int | None) -> None:

@@ -53,6 +53,7 @@ class Load:
     is_dynamic: Mapping[str, bool]
     fused_head: bool
     fused_layers: frozenset[str]  # The roles that have them.
+    fused_experts: frozenset[str]
     lora_rank: int
     has_reward_model: bool = False  # A reward model on the same GPUs.
     may_keep_reference: bool = False  # Whether it may stay on the GPU. verl itself always offloads it.
@@ -158,6 +159,7 @@ class _Engine:
         self.root_parameters = self.parameters - size.parameters(with_head=False) + size.embedding_parameters
         rank = load.lora_rank if role == ACTOR else settings(f"{MODELS[role]}.lora_rank")
         self.trained = size.adapter_parameters(rank) if rank else self.parameters
+        self.has_fused_experts = role in load.fused_experts
         self.is_fsdp1 = settings(f"{role}.strategy") == "fsdp"
         self.on_host = bool(self._fsdp("offload_policy")) and not self.is_fsdp1
 
@@ -172,14 +174,14 @@ class _Engine:
     def forward(self, batched_by: str) -> Parts:
         tokens = self._tokens(batched_by)
         head = self._head(tokens, with_entropy=batched_by == ROLLOUT)
-        activations = max(tokens * self.size.working_bytes(self.value_bytes), head)
+        activations = max(tokens * self.size.working_bytes(self.value_bytes, self.has_fused_experts), head)
         return {"reference" if self.role == REFERENCE else "gathered": self._gathered(), "activations": activations}
 
     def update(self) -> Parts:
         """The update's peak: at the start of the backward pass, at its end, or in the optimizer's step."""
         size, tokens = self.size, self._tokens(self.role)
-        saved = size.saved_bytes(self.value_bytes, self.role in self.load.fused_layers)
-        in_flight = 2 * size.active_width * self.value_bytes
+        saved = size.saved_bytes(self.value_bytes, self.role in self.load.fused_layers, self.has_fused_experts)
+        in_flight = size.in_flight_bytes(self.value_bytes, self.has_fused_experts)
         if self.settings(f"{MODELS[self.role]}.enable_gradient_checkpointing"):
             kept, in_layer = size.layers * size.hidden * self.value_bytes, saved + in_flight
         else:

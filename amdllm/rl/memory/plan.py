@@ -82,6 +82,7 @@ def _load(draft: Draft, sizes: dict[str, ModelSize], gpu_bytes: int | None) -> L
         is_dynamic={role: is_dynamic(draft, role) for role in passes(draft)},
         fused_head=_has_fused_head(draft, sizes[ACTOR]),
         fused_layers=frozenset(role for role in roles if _has_fused_layers(draft, role, sizes[role])),
+        fused_experts=frozenset(role for role in roles if _has_fused_experts(draft, role, sizes[role])),
         lora_rank=draft.lora_rank,
         has_reward_model=draft[f"{REWARD_MODEL}.enable"] and not draft[f"{REWARD_MODEL}.enable_resource_pool"],
         may_keep_reference=_may_keep_reference(draft),
@@ -107,6 +108,11 @@ def _has_fused_head(draft: Draft, size: ModelSize) -> bool:
 def _has_fused_layers(draft: Draft, role: str, size: ModelSize) -> bool:
     has_own_attention = draft[f"{MODELS[role]}.override_config.attn_implementation"]
     return _is_on_tuned_path(draft, role, size, "packed_attention", "fused_layers") and not has_own_attention
+
+
+def _has_fused_experts(draft: Draft, role: str, size: ModelSize) -> bool:
+    is_chosen = draft[f"{MODELS[role]}.use_liger"] or draft[f"{MODELS[role]}.override_config._experts_implementation"]
+    return size.is_plain and not is_chosen and "fused_experts" in wanted_parts(draft["tuned_path"])
 
 
 def _is_on_tuned_path(draft: Draft, role: str, size: ModelSize, *parts: str) -> bool:

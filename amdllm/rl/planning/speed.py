@@ -3,7 +3,7 @@
 import math
 
 from amdllm.core.config.workarounds import version_is_in
-from amdllm.core.planning.draft import REWARD_MODEL, ROLLOUT, Draft
+from amdllm.core.planning.draft import ACTOR, REWARD_MODEL, ROLLOUT, VLLM_OPTIONS, Draft
 from amdllm.core.planning.environment import Environment
 from amdllm.core.planning.resources import Resources
 from amdllm.core.problems import warning
@@ -15,6 +15,7 @@ from amdllm.rl.planning.parallel import TP
 
 KEEP_COMPILED, FINAL_ONLY = "AMDLLM_VLLM_COMPILE_CACHE", "AMDLLM_VLLM_FINAL_ONLY"
 NO_BARRIER = "AMDLLM_VLLM_NO_BARRIER"  # vLLM need not wait for the ranks to load their models.
+PACKED_SYNC_BYTES = "AMDLLM_PACKED_SYNC_BYTES"
 EXECUTOR = f"{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend"
 SCHEDULER = f"{ROLLOUT}.engine_kwargs.vllm.scheduler_cls"
 OWN_SCHEDULER = "amdllm.rl.fast.vllm_scheduler.make_scheduler"
@@ -67,6 +68,16 @@ def plan_outputs(draft: Draft, resources: Resources, env: Environment) -> None:
     env.offer({FINAL_ONLY: "1"}, "tuned_path.quick_steps")
     if version_is_in(resources.nodes[0].versions.get("vllm"), UPDATE_FROM_OUTPUT.tested_versions):
         draft.derive(SCHEDULER, OWN_SCHEDULER, "vLLM's scheduler, with less to do for each token.")
+
+
+def plan_weight_sync(draft: Draft, env: Environment) -> None:
+    """Send each layer's experts packed if they fit in verl's bucket, unless they are quantised on the way."""
+    engine = f"{ROLLOUT}.checkpoint_engine"
+    quantisers = f"{ROLLOUT}.quantization", f"{VLLM_OPTIONS}.quantization", f"{ACTOR}.fsdp_config.qat.enable"
+    is_plain = draft[f"{ROLLOUT}.name"] == "vllm" and draft[f"{engine}.backend"] == "naive" and not draft.lora_rank
+    if is_plain and not any(draft[key] for key in quantisers) and "quick_steps" in wanted_parts(draft["tuned_path"]):
+        bucket_bytes = draft[f"{engine}.update_weights_bucket_megabytes"] << 20
+        env.offer({PACKED_SYNC_BYTES: str(bucket_bytes)}, "tuned_path.quick_steps")
 
 
 def plan_decoding(draft: Draft) -> None:

@@ -20,6 +20,11 @@ class Weights:
     has_zero_points: bool = False
 
     @property
+    def suits_aiter(self) -> bool:
+        """Whether vLLM can run these experts on AITER's kernel."""
+        return self.bits == 16 or self.dtype == "fp8_w8a8"
+
+    @property
     def label(self) -> str | None:
         """The dtype in vLLM's file name. int8 activations have none, and share the file of 16-bit weights."""
         return self.dtype if self.dtype in ("fp8_w8a8", "int8_w8a16", "int4_w4a16") else None

@@ -25,8 +25,8 @@ from amdllm.core.planning.resources import Resources
 from amdllm.core.problems import RunFailure
 from amdllm.patches.ports import STORE_ON_LOOPBACK
 from amdllm.tuned_files.copies import delivered
-from amdllm.tuned_files.delivery import Delivery
-from amdllm.tuned_files.gemm.plan import routing
+from amdllm.tuned_files.delivery import Delivery, aiter_runs_experts
+from amdllm.tuned_files.gemm.plan import likely_library, routing
 from amdllm.tuned_files.gemm.table import EVERY_LOOKUP, TUNABLEOP, VERBOSITY, variables_for
 from amdllm.tuned_files.moe.files import FOLDER_VARIABLE
 from amdllm.tuned_files.proof import prove, read_logs
@@ -36,7 +36,8 @@ from amdllm.tuning.run import AbRun
 # Student's t for a two-sided 95% interval, by degrees of freedom. For more, the last value errs on the safe side.
 T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131)
 START_TIMEOUT_S = 3600
-STOCK, TUNED, AITER = "stock", "tuned", "aiter"
+STOCK, UNTUNED, TUNED, AITER = "stock", "untuned", "tuned", "aiter"
+ARMS_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ def compare(plan: AbPlan, delivery: Delivery, run: AbRun, bar: ProgressBar) -> d
     assert resources, "an A/B is planned only where there are GPUs"
     arms, source = _arms(plan, resources, delivery), delivery.source
     files = source.copy_prefix + (source.gemms.copy_name if source.gemms else "")
-    run.require_same({"files": files, **_request(plan, arms[STOCK]), "nodes": _hardware(resources)})
-    rates: dict[str, list[float]] = {name: run.state.get("tokens_per_s", {}).get(name, []) for name in arms}
+    run.require_same({"files": files, **_request(plan, arms[TUNED]), "nodes": _hardware(resources)})
+    rates = _earlier_rates(run, arms)
     with connected(plan.config, plan.ray_start_env), delivered(delivery, resources):
         start_engine = _engine_starter(plan, resources)
         for round_ in range(rounds):
@@ -89,31 +90,52 @@ def compare(plan: AbPlan, delivery: Delivery, run: AbRun, bar: ProgressBar) -> d
                         del rates[name]
                     else:
                         raise RunFailure(fault)
-    return {
-        name: _summary(values[:rounds], None if name == STOCK else rates[STOCK][:rounds])
-        for name, values in rates.items()
-    }
+    done = {name: rates[name][:rounds] for name in arms if name in rates}
+    summaries = {name: _summary(values, None if name == STOCK else done[STOCK]) for name, values in done.items()}
+    if UNTUNED in done:
+        summaries[TUNED]["ratio_to_untuned"] = asdict(Ratio.of(done[TUNED], done[UNTUNED]))
+    return summaries
 
 
 def _arms(plan: AbPlan, resources: Resources, delivery: Delivery) -> dict[str, Arm]:
-    shared: dict[str, str | None] = {FOLDER_VARIABLE: None, "VLLM_LOGGING_LEVEL": "INFO", "VLLM_BATCH_INVARIANT": "0"}
+    """Stock is the user's own environment. If the files need other kernels, an untuned arm runs those without them."""
+    source, own = delivery.source, plan.env
+    shared: dict[str, str | None] = {"VLLM_LOGGING_LEVEL": "INFO", "VLLM_BATCH_INVARIANT": "0"}
     shared["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Or it steps while requests arrive, and no two passes are alike.
-    tuned: dict[str, str] = {}
-    has_experts = bool(delivery.source.tables)
-    if has_experts:
-        tuned[FOLDER_VARIABLE] = str(delivery.target)
-    if table := delivery.source.gemms:
-        tuned |= variables_for(table.library, delivery.gemms_target)
+    files: dict[str, str] = {FOLDER_VARIABLE: str(delivery.target)} if source.tables else {}
+    kernels: dict[str, str] = {}
+    if table := source.gemms:
+        files |= variables_for(table.library, delivery.gemms_target)
         if table.library == TUNABLEOP and not plan.config.ab.engine.get("enforce_eager"):
-            tuned[VERBOSITY] = EVERY_LOOKUP  # To prove hits. It costs little, as a graph's replay logs nothing.
-        shared |= dict.fromkeys(tuned) | routing(table, resources)
-    if has_aiter_arm := has_experts and family(resources.platform) == "rocm":
-        shared["VLLM_ROCM_USE_AITER_MOE"] = "0"
-    backend = "triton" if has_experts else None
-    arms = {STOCK: Arm(shared, backend), TUNED: Arm(shared | tuned, backend)}
-    if has_aiter_arm:
+            files[VERBOSITY] = EVERY_LOOKUP  # To prove hits. It costs little, as a graph's replay logs nothing.
+        kernels |= routing(table, resources) if likely_library(resources.platform, own) != table.library else {}
+    if any(Path(own[name]).is_relative_to(source.path) for name in files.keys() & own.keys()):
+        shared |= dict.fromkeys(files)  # The user's shell already names this tuning run.
+    on_rocm, backend = family(resources.platform) == "rocm", plan.config.ab.engine.get("moe_backend", "auto")
+    has_aiter = aiter_runs_experts(resources, own) and backend == "auto"
+    is_on_triton = backend == "triton" or (on_rocm and backend == "auto" and not has_aiter)
+    kernels |= {"VLLM_ROCM_USE_AITER_MOE": "0"} if source.tables and has_aiter else {}
+    triton = "triton" if source.tables else None
+
+    arms = {STOCK: Arm(shared, None)}
+    if kernels or (triton and not is_on_triton):
+        arms[UNTUNED] = Arm(shared | kernels, triton)
+    arms[TUNED] = Arm(shared | kernels | files, triton)
+    if source.tables and on_rocm and not has_aiter:
         arms[AITER] = Arm(shared | {"VLLM_ROCM_USE_AITER": "1", "VLLM_ROCM_USE_AITER_MOE": "1"}, "auto")
     return arms
+
+
+def _earlier_rates(run: AbRun, arms: Mapping[str, Arm]) -> dict[str, list[float]]:
+    """The finished rounds. A folder without `arms_format` is in format 1, whose stock arm is today's untuned one."""
+    rates = dict(run.state.get("tokens_per_s", {}))
+    if "arms_format" not in run.state and UNTUNED in arms and rates:
+        rates |= {UNTUNED: rates[STOCK], STOCK: []}
+        for log in run.log.parent.glob(f"{STOCK}-*.log"):
+            log.rename(log.with_name(log.name.replace(STOCK, UNTUNED)))
+    rates = {name: rates.get(name, []) for name in arms} | {name: rates[name] for name in rates.keys() - arms.keys()}
+    run.update(arms_format=ARMS_FORMAT, tokens_per_s=rates)
+    return rates
 
 
 def _request(plan: AbPlan, arm: Arm) -> dict[str, Any]:

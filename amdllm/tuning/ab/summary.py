@@ -24,6 +24,8 @@ def print_ab_result(console: Console, arms: dict[str, Any]) -> None:
         if "ratio" not in arm:
             return rate
         ratio = "{value:.3f}x stock (95%: {low:.3f} to {high:.3f})".format(**arm["ratio"])
-        return f"{rate}  {ratio}: {arm['verdict']}"
+        alone = arm.get("ratio_to_untuned")
+        files = "; {value:.3f}x untuned ({low:.3f} to {high:.3f})".format(**alone) if alone else ""
+        return f"{rate}  {ratio}: {arm['verdict']}{files}"
 
     print_lines(console, {name: line(arm) for name, arm in arms.items()})

@@ -6,7 +6,7 @@ from itertools import product
 
 from amdllm.tuned_files.moe.files import Config
 from amdllm.tuned_files.moe.shape import MoeShape
-from amdllm.tuning.trials import Backend, Compiler, Runner, Stack
+from amdllm.tuning.trials import Backend, Compiler, Routing, Runner, Stack
 
 CUDA = {
     "BLOCK_SIZE_M": (16, 32, 64, 128, 256),
@@ -31,11 +31,11 @@ OTHER_AMD = {knob: values for knob, values in GFX942.items() if knob not in ("kp
 MAX_ACCUMULATORS = {"cuda": 128, "hip": 256}  # Per thread: half of its registers.
 
 
-def vllm_backend(shape: MoeShape, routing: str) -> Backend:
+def vllm_backend(shape: MoeShape, routing: Routing) -> Backend:
     return Backend(partial(start_runner, shape, routing), partial(start_compiler, shape), partial(moe_space, shape))
 
 
-def start_runner(shape: MoeShape, routing: str) -> Runner:
+def start_runner(shape: MoeShape, routing: Routing) -> Runner:
     from amdllm.tuning.moe.runner import MoeRunner  # Only workers need torch and vLLM.
 
     return MoeRunner(shape, routing)
@@ -50,7 +50,7 @@ def start_compiler(shape: MoeShape) -> Compiler:
 def moe_space(shape: MoeShape, stack: Stack) -> list[Config]:
     knobs = CUDA if stack.backend == "cuda" else {"gfx942": GFX942, "gfx950": GFX950}.get(str(stack.arch), OTHER_AMD)
     configs = (dict(zip(knobs, values, strict=True)) for values in product(*knobs.values()))
-    return [config for config in configs if _suits_shape(config, shape) and _may_fit(config, shape, stack)]
+    return [config for config in configs if _suits_shape(config, shape) and may_fit(config, shape, stack)]
 
 
 def _suits_shape(config: Config, shape: MoeShape) -> bool:
@@ -62,7 +62,7 @@ def _suits_shape(config: Config, shape: MoeShape) -> bool:
     return not weights.block_shape or depth <= min(weights.block_shape)  # vLLM would cut a deeper tile down to this.
 
 
-def _may_fit(config: Config, shape: MoeShape, stack: Stack) -> bool:
+def may_fit(config: Config, shape: MoeShape, stack: Stack) -> bool:
     """Prune configs that clearly overflow the registers or LDS. The compiler checks the rest exactly."""
     rows, columns, depth = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"]
     if config.get("matrix_instr_nonkdim", 0) > min(rows, columns):

@@ -1,18 +1,22 @@
 """One rank's MoE layer: run by vLLM with a given config, or in plain float32."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import relu, silu
+from torch.nn.functional import pad, relu, silu
 from vllm.model_executor.layers.fused_moe import fused_moe as kernel
 from vllm.platforms import current_platform
 
-from amdllm.patches.vllm import moe_kernel_as_in_engine
+from amdllm.patches.vllm import AITER_OPS, moe_kernel_as_in_engine
 from amdllm.patches.vllm_experts import stored_row_stride
 from amdllm.tuned_files.moe.files import Config
 from amdllm.tuned_files.moe.shape import MoeShape
 from amdllm.tuned_files.moe.weights import Weights
+from amdllm.tuning.batches import Batch
+from amdllm.tuning.runner import worst_row_error
+from amdllm.tuning.trials import AITER_CONFIG
 
 # Of a token's relative error against float32: above rounding, and well below the 1 or so of a wrong index or scale.
 TOLERANCE, TOLERANCE_WITH_8_BIT_ACTIVATIONS = 0.03, 0.2
@@ -77,24 +81,6 @@ def _scales_of_an_expert(outputs: int, inputs: int, form: Weights) -> tuple[int,
     return (outputs, 1) if form.per_channel else ()
 
 
-@dataclass(frozen=True)
-class Batch:
-    hidden: Tensor
-    expert_ids: Tensor  # Among the experts of all ranks.
-    expert_weights: Tensor
-
-
-def random_batch(shape: MoeShape, tokens: int, routing: str, device: torch.device) -> Batch:
-    """Random tokens. Under skewed routing, the r-th most popular expert is drawn in proportion to 1 / r."""
-    popularity = torch.zeros(shape.routed_over, device=device)
-    if routing == "skewed":
-        popularity = -(torch.rand(shape.routed_over, device=device).argsort() + 1).log()
-    gumbel = -(-torch.rand(tokens, shape.routed_over, device=device).clamp(min=1e-20).log()).log()
-    expert_ids = (popularity + gumbel).topk(shape.topk).indices.int()
-    hidden = torch.randn(tokens, shape.K, dtype=getattr(torch, shape.weights.activations), device=device)
-    return Batch(hidden, expert_ids, torch.randn(tokens, shape.topk, device=device).softmax(-1))
-
-
 class Layer:
     """An MoE layer with random weights. On the meta device it holds no memory, and serves to compile its kernels."""
 
@@ -113,6 +99,8 @@ class Layer:
         return self.up.stored.nbytes + self.down.stored.nbytes
 
     def run(self, batch: Batch, config: Config) -> Tensor:
+        if config == AITER_CONFIG:
+            return self._run_on_aiter(batch)
         form = self.shape.weights
         with moe_kernel_as_in_engine(config):
             return kernel.fused_experts_impl(
@@ -133,6 +121,24 @@ class Layer:
                 **({f"use_{form.dtype}": True} if form.bits < 16 else {}),
             )
 
+    def _run_on_aiter(self, batch: Batch) -> Tensor:
+        from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import QuantMethod
+
+        form, (up, down, expert_mask) = self.shape.weights, self._as_aiter_stores_it
+        scaling = "BLOCK_128x128" if form.block_shape else "PER_TOKEN" if form.per_channel else "PER_TENSOR"
+        return AITER_OPS.get().fused_moe(
+            batch.hidden, up, down, batch.expert_weights, batch.expert_ids, expert_mask=expert_mask,
+            quant_method=QuantMethod["NO" if form.bits == 16 else scaling].value,
+            w1_scale=self.up.scales, w2_scale=self.down.scales,
+        )  # fmt: skip
+
+    @cached_property
+    def _as_aiter_stores_it(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The shuffled weights, and under expert parallelism a mask of this rank's experts with a last entry of 0."""
+        up, down = AITER_OPS.get().shuffle_weights(self.up.stored.contiguous(), self.down.stored.contiguous())
+        up.is_shuffled = down.is_shuffled = True
+        return up, down, None if self._expert_map is None else pad((self._expert_map >= 0).int(), (0, 1))
+
     def reference(self, batch: Batch) -> Tensor:
         output = torch.zeros_like(batch.hidden, dtype=torch.float32)
         for expert in batch.expert_ids[batch.expert_ids < self.shape.E].unique().tolist():
@@ -143,8 +149,7 @@ class Layer:
         return output
 
     def mismatch(self, actual: Tensor, expected: Tensor) -> str | None:
-        """Describe the worst token's error if it is too large. One wrong row in thousands would vanish from a norm."""
-        norms = expected.norm(dim=-1)
-        error = float(((actual.float() - expected).norm(dim=-1) / norms.clamp(min=norms.mean() + 1e-12)).max())
+        """Describe the worst token's error if it is too large."""
+        error = worst_row_error(actual, expected)
         allowed = TOLERANCE_WITH_8_BIT_ACTIVATIONS if self.shape.weights.quantises_activations else TOLERANCE
         return None if error < allowed else f"a token is {error:.2g} away from float32, and {allowed} is allowed"

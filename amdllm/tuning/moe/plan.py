@@ -1,5 +1,7 @@
 """The plans of `tune` for a model's experts, and of `ab`. Neither needs verl."""
 
+import hashlib
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +16,17 @@ from amdllm.core.problems import refusal, warning
 from amdllm.models.plan import assign_models, use_partial_copies
 from amdllm.tuned_files.delivery import KEY, Delivery, check_fit
 from amdllm.tuned_files.gemm.plan import check_table
-from amdllm.tuned_files.moe.files import LADDER, TunedFolder
+from amdllm.tuned_files.moe.files import TunedFolder
 from amdllm.tuned_files.moe.plan import moe_shape, rollout_layout, tensor_ranks
 from amdllm.tuned_files.moe.shape import MoeShape
+from amdllm.tuned_files.workload import Workload
 from amdllm.tuning.moe.replay import Recording, read_recording
 from amdllm.tuning.plan import GEMMS_KEY, WorkerPlan, find_worker_resources, refuse_bad_keys, worker_environment
+from amdllm.tuning.training.plan import TrainingKernels, plan_training_kernels
+from amdllm.tuning.trials import Routing
+from amdllm.tuning.workload import read_workload, rollout_sizes
 
+DEFAULT_TRIALS = 40
 ONLY_FOR_GEMMS = ("tune.top", "tune.graph_sizes", "tune.shape_timeout_s")
 WITHOUT_A_GPU = "tune.dry_run=true platform=mi300x shows what would be tuned, and tune.replay=FILE needs no GPU"
 
@@ -29,6 +36,27 @@ class TuningPlan(WorkerPlan):
     shape: MoeShape
     batch_sizes: tuple[int, ...]
     recording: Recording | None = None
+    workload: Workload | None = None
+    step_s: float | None = None  # Of the run that recorded the workload.
+    routing: Routing = "uniform"
+    training: TrainingKernels | None = None
+
+    @property
+    def routing_name(self) -> str:
+        if isinstance(self.routing, str):
+            return self.routing
+        return f"recorded, {hashlib.sha256(repr(self.routing).encode()).hexdigest()[:12]}"
+
+    @property
+    def trials(self) -> float:
+        """The number of trials for each batch size."""
+        is_unbounded = self.config.tune.budget_s or self.config.tune.search == "exhaustive"
+        return self.config.tune.trials or (math.inf if is_unbounded else DEFAULT_TRIALS)
+
+    @property
+    def budget_s(self) -> float | None:
+        """The time for vLLM's kernel, and as much again for the trainer's."""
+        return self.config.tune.budget_s and self.config.tune.budget_s / (2 if self.training else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +124,8 @@ def _plan_engines(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str],
 
 
 def _plan_replay(draft: Draft) -> TuningPlan:
+    if keys := [key for key in ("tune.workload", "tune.training", "tune.training_tokens") if draft[key]]:
+        raise refusal("A replay has only the timings that were recorded.", *keys, fix="leave it out")
     path = expanded(draft["tune.replay"], "tune.replay")
     recording = read_recording(path)
     sizes = tuple(sorted(set(draft["tune.batch_sizes"] or recording.default_us)))
@@ -114,6 +144,7 @@ def _plan_replay(draft: Draft) -> TuningPlan:
         shape=recording.shape,
         batch_sizes=sizes,
         recording=recording,
+        routing=draft["tune.routing"],
     )
 
 
@@ -127,6 +158,8 @@ def _plan_on_gpus(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str])
     env, start_env = worker_environment(draft, resources, shell) if resources else ({}, {})
     if resources:
         _warn_of_marlin(draft, resources, shape)
+    workload, step_s = read_workload(draft, shape)
+    training = plan_training_kernels(draft, workload)
     return TuningPlan(
         name=draft.job.name,
         model=draft[POLICY_PATH],
@@ -137,7 +170,11 @@ def _plan_on_gpus(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str])
         ray_start_env=start_env,
         problems=draft.distinct_problems(),
         shape=shape,
-        batch_sizes=tuple(sorted(set(draft["tune.batch_sizes"] or LADDER))),
+        batch_sizes=tuple(sorted(set(draft["tune.batch_sizes"] or rollout_sizes(workload)))),
+        workload=workload,
+        step_s=step_s,
+        routing=workload.loads if workload and not draft.is_given("tune.routing") else draft["tune.routing"],
+        training=training,
     )
 
 

@@ -12,11 +12,13 @@ from amdllm.core.console import ProgressBar
 from amdllm.core.files import write_text
 from amdllm.core.problems import Refusal, counted
 from amdllm.tuned_files.moe.files import CONFIGS, EVIDENCE, EVIDENCE_FORMAT, for_sglang, read_evidence, table_text
+from amdllm.tuned_files.workload import by_nearest
 from amdllm.tuning.journal import Journal
-from amdllm.tuning.moe.session import MoeSession
+from amdllm.tuning.moe.aiter import Comparison
 from amdllm.tuning.rebenchmark import Choice
 from amdllm.tuning.run import TuningRun
 from amdllm.tuning.search import Search
+from amdllm.tuning.session import SearchSession
 
 SGLANG_NOTICE = """\
 These configs were timed on vLLM's fused-MoE kernel, not on SGLang's. Measure before you rely on them.
@@ -25,10 +27,17 @@ SGLANG_MOE_CONFIG_DIR set to this folder replaces all of SGLang's own configs.
 REDRAW_S, LINE_S = 0.25, 5
 
 
-def write_results(run: TuningRun, session: MoeSession, choices: dict[int, Choice]) -> dict[str, Any]:
+def write_results(
+    run: TuningRun, session: SearchSession, choices: dict[int, Choice], aiter: Comparison | None
+) -> dict[str, Any]:
     """Returns the evidence for the file."""
     info, table = session.pool.info, {tokens: choice.config for tokens, choice in choices.items()}
     evidence = _evidence(run, session, choices)
+    if aiter:
+        calls = by_nearest(run.plan.workload.rollout, choices) if run.plan.workload else {}
+        evidence |= {"speed_up_over_aiter": aiter.verdict(calls), "aiter_failure": aiter.failure}
+        for tokens, result in aiter.by_size.items():
+            evidence["batch_sizes"][str(tokens)]["aiter_us"] = result.baseline_us
     files = {}
     with suppress(Refusal):  # A damaged file is rewritten: the journals have all of its data.
         files = read_evidence(run.path / EVIDENCE)
@@ -43,7 +52,7 @@ def write_results(run: TuningRun, session: MoeSession, choices: dict[int, Choice
     return evidence
 
 
-def _evidence(run: TuningRun, session: MoeSession, choices: dict[int, Choice]) -> dict[str, Any]:
+def _evidence(run: TuningRun, session: SearchSession, choices: dict[int, Choice]) -> dict[str, Any]:
     info, settings = session.pool.info, run.plan.config.tune
     stack = info.stack
     trials = [trial for history in session.history.values() for trial in history]
@@ -59,7 +68,7 @@ def _evidence(run: TuningRun, session: MoeSession, choices: dict[int, Choice]) -
             "torch": stack.torch,
         },
         "stack": stack.id,
-        "routing": settings.routing,
+        "routing": run.plan.routing_name,
         "search": settings.search,
         "seed": settings.seed,
         "baseline": "vLLM's shipped file" if info.baseline_is_shipped else "vLLM's default",
@@ -75,10 +84,10 @@ def _evidence(run: TuningRun, session: MoeSession, choices: dict[int, Choice]) -
 class TuningProgress:
     def __init__(self, bar: ProgressBar, run: TuningRun, budget_s: float | None) -> None:
         self._bar, self._run, self._budget_s = bar, run, budget_s
-        self._sessions: list[MoeSession] = []
+        self._sessions: list[SearchSession] = []
         self._start_s = self._drawn_s = self._line_s = 0.0
 
-    def start(self, sessions: list[MoeSession], journal: Journal) -> None:
+    def start(self, sessions: list[SearchSession], journal: Journal) -> None:
         self._sessions, self._start_s = sessions, time.monotonic()
         for session in sessions:
             pool = session.pool

@@ -1,39 +1,33 @@
 """The runner that times vLLM's fused-MoE kernel on its actor's GPU, and what it asks the installed vLLM."""
 
-import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from itertools import cycle
 from pathlib import Path
-from statistics import fmean, median
-from typing import TypeVar
+from statistics import fmean
 
 import torch
-import triton
 from torch import Tensor
-from triton.runtime.cache import triton_key
-from triton.runtime.errors import OutOfResources
 from vllm.model_executor.layers.fused_moe import fused_moe as kernel
 
-from amdllm.core.problems import Refusal, first_line
+from amdllm.core.problems import Refusal
+from amdllm.patches.vllm import HAS_AITER
 from amdllm.tuned_files.moe.files import LADDER, Config, Table, entry_for, name_parts, read_table, sglang_name
 from amdllm.tuned_files.moe.shape import MoeShape
-from amdllm.tuning.moe.layer import Batch, Layer, random_batch
-from amdllm.tuning.timing import Graph, interleave, measure_peaks
-from amdllm.tuning.trials import Failure, Rounds, RunnerInfo, Stack, UnusableGpuError
+from amdllm.tuning.batches import Batch, random_batch
+from amdllm.tuning.moe.layer import Layer
+from amdllm.tuning.runner import GraphRunner, WrongOutputError, current_stack
+from amdllm.tuning.timing import Graph, measure_peaks
+from amdllm.tuning.trials import Routing, RunnerInfo, Stack
 
 NEIGHBOURS = 4
 MIN_CALLS, MAX_CALLS, MAX_COPIES = 8, 128, 16
 COLD_BYTES = 2**29  # A graph reads this much, to flush the cache as other layers would: 256 MiB on an MI300X.
 PLAIN_CONFIG = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1, "SPLIT_K": 1}
-TRIAL_REPLAYS, REBENCHMARK_ROUNDS = 3, 21
-# A config that is this far behind the best, over a replay this long, cannot win by noise. It is timed only once.
-PRUNE_SLOWDOWN, LONG_REPLAY_US = 1.3, 2000
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -44,21 +38,17 @@ class Workload:
     expected: Tensor
 
 
-class _WrongOutputError(Exception):
-    pass
-
-
-class MoeRunner:
-    def __init__(self, shape: MoeShape, routing: str, device: str = "cuda") -> None:
+class MoeRunner(GraphRunner):
+    def __init__(self, shape: MoeShape, routing: Routing, device: str = "cuda") -> None:
+        super().__init__()
         self._shape, self._routing, self._device = shape, routing, torch.device(device)
         torch.manual_seed(0)
         first = Layer(shape, self._device)
         copies = min(math.ceil(2 * COLD_BYTES / first.nbytes), MAX_COPIES)
         self._layers = [first, *(Layer(shape, self._device) for _ in range(copies - 1))]
         self._workloads: dict[int, Workload] = {}
-        self._best_us: dict[int, float] = {}
         self.stack = stack()
-        self._require_health()
+        self.require_health()
 
     def describe(self, batch_sizes: tuple[int, ...]) -> RunnerInfo:
         shape, torch_name = self._shape, torch.cuda.get_device_name()
@@ -72,52 +62,17 @@ class MoeRunner:
             is_shipped,
             hints(shape, list(baselines)),
             {tokens: self._floor_us(tokens, *peaks) for tokens in batch_sizes},
+            has_aiter=bool(HAS_AITER.get()()) and shape.weights.suits_aiter and shape.gated,
         )
 
-    def time(self, tokens: int, config: Config) -> float | Failure:
-        def measure() -> float:
-            graph = self._capture(tokens, config)
-            us, best_us = graph.launch()(), self._best_us.get(tokens, math.inf)
-            if us < PRUNE_SLOWDOWN * best_us or us * graph.calls < LONG_REPLAY_US:
-                us = median(interleave([graph], TRIAL_REPLAYS)[0])
-            self._best_us[tokens] = min(best_us, us)
-            return round(us, 2)
+    def run_plain_config(self) -> None:
+        self.capture(8 * math.ceil(self._shape.routed_over / self._shape.topk), PLAIN_CONFIG)
 
-        return self._guarded(measure)
-
-    def rebenchmark(self, tokens: int, challenger: Config, baseline: Config) -> Rounds | Failure:
-        def measure() -> Rounds:
-            graphs = [self._capture(tokens, config) for config in (baseline, baseline, challenger)]
-            return Rounds(*([round(us, 2) for us in times] for times in interleave(graphs, REBENCHMARK_ROUNDS)))
-
-        return self._guarded(measure)
-
-    def _guarded(self, measure: Callable[[], Result]) -> Result | Failure:
-        try:
-            return measure()
-        except torch.OutOfMemoryError as cause:  # All configs need the same memory, so the GPU is at fault.
-            raise UnusableGpuError(first_line(cause)[:300]) from None
-        except _WrongOutputError as mismatch:
-            failure = Failure("wrong", str(mismatch))
-        except Exception as cause:
-            torch.cuda.synchronize()  # After a fault this raises too, and the pool replaces the process.
-            detail = f"{type(cause).__name__}: {first_line(cause)}"[:300]
-            failure = Failure("dropped" if isinstance(cause, OutOfResources) else "error", detail)
-        self._require_health()
-        return failure
-
-    def _require_health(self) -> None:
-        """Raise unless a plain config works. A broken worker fails fast, so it would take most of the trials."""
-        try:
-            self._capture(8 * math.ceil(self._shape.routed_over / self._shape.topk), PLAIN_CONFIG)
-        except Exception as cause:
-            raise RuntimeError(f"even a plain config fails: {first_line(cause)}") from cause
-
-    def _capture(self, tokens: int, config: Config) -> Graph:
+    def capture(self, tokens: int, config: Config) -> Graph:
         workload = self._workload(tokens)
         graph = Graph([partial(layer.run, batch, config) for layer, batch in workload.turns])
         if mismatch := self._layers[0].mismatch(graph.output, workload.expected):
-            raise _WrongOutputError(mismatch)
+            raise WrongOutputError(mismatch)
         return graph
 
     def _workload(self, tokens: int) -> Workload:
@@ -148,20 +103,7 @@ class MoeRunner:
 
 
 def stack() -> Stack:
-    driver = triton.runtime.driver.active
-    target, properties = driver.get_current_target(), driver.utils.get_device_properties(driver.get_current_device())
-    return Stack(
-        device_name=name_parts(kernel.get_config_file_name(1, 1, None))["device_name"],
-        backend=target.backend,
-        arch=target.arch,
-        warp_size=target.warp_size,
-        compute_units=properties["multiprocessor_count"],
-        shared_bytes=properties["max_shared_mem"],
-        triton=_triton_version(),
-        triton_build=hashlib.sha256(triton_key().encode()).hexdigest()[:12],
-        vllm=metadata.version("vllm"),
-        torch=str(torch.__version__),
-    )
+    return current_stack(name_parts(kernel.get_config_file_name(1, 1, None))["device_name"], metadata.version("vllm"))
 
 
 def file_name(shape: MoeShape) -> str:
@@ -194,14 +136,6 @@ def hints(shape: MoeShape, sizes: list[int]) -> list[Table]:
         with suppress(Refusal):
             tables.append(read_table(path))
     return tables
-
-
-def _triton_version() -> str:
-    """Triton's version. Only the package metadata has the vendor's suffix, but ROCm's wheels have other names."""
-    try:
-        return metadata.version("triton")
-    except metadata.PackageNotFoundError:
-        return triton.__version__
 
 
 def _defaults(shape: MoeShape, sizes: Iterable[int]) -> Table:

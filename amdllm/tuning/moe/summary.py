@@ -1,22 +1,25 @@
 """What `tune` prints about a MoE layer: its plan, its result, and a dry run's shape and file name."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from amdllm.core.console import output_to, print_lines
 from amdllm.core.problems import warning
 from amdllm.tuned_files.moe.files import CONFIGS, LIKELY_DEVICE_NAMES, vllm_name
+from amdllm.tuned_files.training import TrainingTiles
 from amdllm.tuning.moe.plan import TuningPlan
 from amdllm.tuning.run import TuningRun
+from amdllm.tuning.workload import expected_gain
 
 OUTCOME_WORDS = {"baseline": "kept default", "baseline fails": "default fails"}
+TIME_COLUMNS = ("default µs", "tuned µs", "speed-up", "noise")
 
 
 def print_tuning_plan(console: Console, plan: TuningPlan, files: Sequence[str] = ()) -> None:
@@ -27,6 +30,12 @@ def print_tuning_plan(console: Console, plan: TuningPlan, files: Sequence[str] =
         "shape": f"{plan.shape}" + (f" ({plan.ranks} ranks, {layout})" if plan.ranks > 1 else ""),
         "batch sizes": f"{len(sizes)}, from {sizes[0]} to {sizes[-1]} tokens",
     }
+    if plan.training:
+        lines["the trainer's"] = (
+            f"{plan.training.shape}, at {' and '.join(map('{:,}'.format, plan.training.tokens))} tokens"
+        )
+    if plan.workload:
+        lines["workload"] = plan.config.tune.workload
     if resources:
         lines["on"] = f"{resources.platform}, {sum(resources.gpus)} GPU ({resources.how})"
     if plan.config.tune.dry_run:
@@ -36,28 +45,65 @@ def print_tuning_plan(console: Console, plan: TuningPlan, files: Sequence[str] =
     print_lines(console, lines, plan.problems)
 
 
-def print_tuning_result(console: Console, run: TuningRun, files: list[dict[str, Any]]) -> None:
-    def us(value: float | None) -> str:
-        return "" if value is None else f"{value:,.1f}"
+def tuning_result(run: TuningRun, files: list[dict[str, Any]]) -> dict[str, Any]:
+    """The evidence for vLLM's files and the trainer's tiles, and with a workload the gain expected of its step."""
+    plan, tiles, gain = run.plan, TrainingTiles.find(run.path), None
+    training = tiles.evidence if tiles else {}
+    if plan.workload and plan.step_s:
+        gain = expected_gain(plan.workload, plan.step_s, files[0], training.get(str(files[0]["device"]["arch"])))
+    return {"files": files, "training": training, "step_gain": gain}
 
-    for evidence in files:
-        table = Table("tokens", "default µs", "tuned µs", "speed-up", "noise", "roofline µs", box=box.SIMPLE_HEAD)
-        for column in table.columns:
-            column.justify = "right"
-        for tokens, row in evidence["batch_sizes"].items():
-            outcome = OUTCOME_WORDS.get(row["outcome"], row["outcome"])
-            gain = f"{row['baseline_us'] / row['us']:.3f}x" if outcome == "tuned" else outcome
-            noise = "" if row["noise"] is None else f"{row['noise']:.1%}"
-            table.add_row(tokens, us(row["baseline_us"]), us(row["us"]), gain, noise, us(row["floor_us"]))
-        console.print(table, soft_wrap=False)
+
+def print_tuning_result(console: Console, run: TuningRun, result: dict[str, Any]) -> None:
+    for evidence in result["files"]:
+        rows = [[tokens, *_cells(row), _us(row["floor_us"])] for tokens, row in evidence["batch_sizes"].items()]
+        _print_table(console, ["tokens", *TIME_COLUMNS, "roofline µs"], rows)
         failures = "".join(f", {count} {kind}" for kind, count in evidence["failures"].items())
         lines = {
             "default": evidence["baseline"],
             "trials": f"{evidence['trials']:,}, timed {evidence['timed']}{failures}",
             "file": str(run.path / CONFIGS / evidence["file"]),
         }
-        print_lines(console, lines)
+        print_lines(console, lines | ({"AITER": text} if (text := describe_aiter(evidence)) else {}))
+    for evidence in result["training"].values():
+        rows = [[gemm, size, *_cells(row)] for size, gemms in evidence["tokens"].items() for gemm, row in gemms.items()]
+        _print_table(console, ["the trainer's GEMM", "tokens", *TIME_COLUMNS], rows)
+    if gain := result["step_gain"]:
+        print_lines(console, {"a whole step": describe_gain(gain)})
     print_lines(console, {"to use it": f"tuning_run={run.path}, or VLLM_TUNED_CONFIG_FOLDER={run.path / CONFIGS}"})
+
+
+def describe_aiter(evidence: Mapping[str, Any]) -> str | None:
+    if verdict := evidence.get("speed_up_over_aiter"):
+        effect = "replaces it with the file" if verdict["is_faster"] else "leaves it on"
+        return f"The tuned configs are {verdict['value']:.3f}x as fast as AITER, so tuning_run {effect}."
+    failure = evidence.get("aiter_failure")
+    return f"AITER could not be timed, so tuning_run leaves it on: {failure}" if failure else None
+
+
+def describe_gain(gain: Mapping[str, float]) -> str:
+    saved = (
+        "{saved_in_rollout_s:.2f} s in the rollout and {saved_in_training_s:.2f} s in the trainer, of {step_s:.2f} s"
+    )
+    ratio = f", for a speed-up of at most {gain['speed_up']:.3f}x" if "speed_up" in gain else ""
+    return f"Tuning should save {saved.format(**gain)}{ratio}."
+
+
+def _us(value: float | None) -> str:
+    return "" if value is None else f"{value:,.1f}"
+
+
+def _cells(row: Mapping[str, Any]) -> list[str]:
+    outcome = OUTCOME_WORDS.get(row["outcome"], row["outcome"])
+    gain = f"{row['baseline_us'] / row['us']:.3f}x" if outcome == "tuned" else outcome
+    return [_us(row["baseline_us"]), _us(row["us"]), gain, "" if row["noise"] is None else f"{row['noise']:.1%}"]
+
+
+def _print_table(console: Console, titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*(Column(title, justify="right") for title in titles), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
+    console.print(table, soft_wrap=False)
 
 
 def describe_dry_run(plan: TuningPlan) -> dict[str, Any]:
@@ -67,6 +113,7 @@ def describe_dry_run(plan: TuningPlan) -> dict[str, Any]:
         "file": files[0] if files else None,
         "files": files,
         "batch_sizes": plan.batch_sizes,
+        "training_tokens": plan.training.tokens if plan.training else None,
         "problems": [asdict(problem) for problem in plan.problems],
     }
 

@@ -1,7 +1,6 @@
-"""Tune the fused-MoE kernel: start the workers, run a session for each stack, and write the files."""
+"""Tune vLLM's fused-MoE kernel, with a session for each stack, and then the trainer's kernels."""
 
 import asyncio
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,17 +12,18 @@ from amdllm.core.console import ProgressBar
 from amdllm.core.problems import RunFailure, refusal
 from amdllm.tuned_files.moe.files import FOLDER_VARIABLE, name_parts, vllm_name
 from amdllm.tuning.journal import REBENCHMARKS_FILE, TRIALS_FILE, Journal
+from amdllm.tuning.moe.aiter import compare_with_aiter
 from amdllm.tuning.moe.backend import vllm_backend
 from amdllm.tuning.moe.plan import TuningPlan
 from amdllm.tuning.moe.replay import replay_backend
 from amdllm.tuning.moe.results import TuningProgress, write_results
-from amdllm.tuning.moe.session import MoeSession
 from amdllm.tuning.pool import RunnerPool, gather_or_cancel, node_specs, open_pools
 from amdllm.tuning.run import TuningRun
 from amdllm.tuning.search import SEARCHES, Search
+from amdllm.tuning.session import SearchSession
+from amdllm.tuning.training.backend import training_backend
+from amdllm.tuning.training.tuner import tune_training
 from amdllm.tuning.trials import Backend
-
-DEFAULT_TRIALS = 40
 
 
 def tune(plan: TuningPlan, run: TuningRun, bar: ProgressBar, backend: Backend | None = None) -> list[dict[str, Any]]:
@@ -32,7 +32,10 @@ def tune(plan: TuningPlan, run: TuningRun, bar: ProgressBar, backend: Backend | 
     with connected(plan.config, plan.ray_start_env), threadpool_limits(1, user_api="blas"):
         bar.say("starting the workers")
         try:
-            return asyncio.run(_tune(plan, run, bar, backend or backend_for(plan)))
+            files = asyncio.run(_tune(plan, run, bar, backend or backend_for(plan)))
+            if plan.training:
+                asyncio.run(tune_training(plan, run, bar, training_backend(plan.training.shape, plan.routing)))
+            return files
         except RunFailure as failure:
             raise RunFailure(f"{failure}\n  log: {run.log}") from None
 
@@ -50,7 +53,7 @@ def ask_file_names(plan: TuningPlan) -> list[str]:
 
 
 def backend_for(plan: TuningPlan) -> Backend:
-    return replay_backend(plan.recording) if plan.recording else vllm_backend(plan.shape, plan.config.tune.routing)
+    return replay_backend(plan.recording) if plan.recording else vllm_backend(plan.shape, plan.routing)
 
 
 def worker_env(plan: TuningPlan) -> dict[str, str]:
@@ -66,14 +69,18 @@ async def _tune(plan: TuningPlan, run: TuningRun, bar: ProgressBar, backend: Bac
     async with open_pools(*arguments) as pools:
         pools = _one_pool_per_file(plan, pools, bar.notice)
         run.record_workers([{"role": "bench", "gpus": pool.gpus, **vars(pool.info.stack)} for pool in pools])
-        progress = TuningProgress(bar, run, settings.budget_s)
+        progress = TuningProgress(bar, run, plan.budget_s)
         sessions = [
-            MoeSession(pool, _search(plan, backend, pool), trials, rebenchmarks, progress.update) for pool in pools
+            SearchSession(pool, _search(plan, backend, pool), trials, rebenchmarks, progress.update) for pool in pools
         ]
         progress.start(sessions, trials)
 
-        async def finish(session: MoeSession) -> dict[str, Any]:
-            return write_results(run, session, await session.run(settings.budget_s))
+        async def finish(session: SearchSession) -> dict[str, Any]:
+            choices, aiter = await session.run(plan.budget_s), None
+            if session.pool.info.has_aiter:
+                bar.say("timing AITER's kernel, which may first take minutes to build")
+                aiter = await compare_with_aiter(session.pool, choices, Journal(run.path / REBENCHMARKS_FILE, "aiter"))
+            return write_results(run, session, choices, aiter)
 
         return await gather_or_cancel(map(finish, sessions))
 
@@ -104,8 +111,6 @@ def _one_pool_per_file(
 
 def _search(plan: TuningPlan, backend: Backend, pool: RunnerPool) -> Search:
     settings, info = plan.config.tune, pool.info
-    is_unbounded = settings.budget_s or settings.search == "exhaustive"
-    trials = settings.trials or (math.inf if is_unbounded else DEFAULT_TRIALS)
     baselines = {tokens: info.baselines[tokens] for tokens in plan.batch_sizes}
     space = backend.space(info.stack)
-    return SEARCHES[settings.search](space, baselines, info.hints, plan.shape, trials, settings.seed)
+    return SEARCHES[settings.search](space, baselines, info.hints, plan.shape, plan.trials, settings.seed)

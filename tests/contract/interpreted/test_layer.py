@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from amdllm.tuned_files.moe.shape import MoeShape
+from amdllm.tuning.batches import random_batch
 from amdllm.tuning.moe import runner
-from amdllm.tuning.moe.layer import Layer, random_batch
-from amdllm.tuning.trials import Failure
+from amdllm.tuning.moe.layer import Layer
+from amdllm.tuning.runner import REBENCHMARK_ROUNDS
+from amdllm.tuning.trials import AITER_CONFIG, Failure
 from tests.support.experts import every_format
 from tests.support.made_up_timings import stack
 
@@ -75,7 +77,7 @@ def test_the_bench_tells_a_bad_candidate_from_a_bad_gpu(monkeypatch):
     assert (info.file, info.sglang_file) == ("E=4,N=128,device_name=Made_up.json", None)
     assert info.floor_us == {1: pytest.approx(2 * 3 * 128 * 256 * 2 / 1e3, abs=0.1)}
     assert not isinstance(moe.time(1, TILE), Failure)
-    assert len(moe.rebenchmark(1, TILE, info.baselines[1]).challenger) == runner.REBENCHMARK_ROUNDS
+    assert len(moe.rebenchmark(1, TILE, info.baselines[1]).challenger) == REBENCHMARK_ROUNDS
     assert moe.time(1, TILE | {"BLOCK_SIZE_N": 48}).kind == "error"
     run = Layer.run
     monkeypatch.setattr(Layer, "run", lambda layer, batch, config: run(layer, batch, config) * (1 + (config == TILE)))
@@ -83,3 +85,18 @@ def test_the_bench_tells_a_bad_candidate_from_a_bad_gpu(monkeypatch):
     monkeypatch.setattr(Layer, "run", lambda layer, batch, config: batch.hidden)
     with pytest.raises(RuntimeError, match="even a plain config fails"):
         moe.time(1, TILE)
+
+
+@pytest.mark.parametrize(("form", "experts", "scaling"), [("16-bit", 4, 0), ("16-bit", 2, 0), ("fp8 in blocks", 4, 5)])
+def test_aiter_is_called_through_vllms_own_wrapper(form, experts, scaling, monkeypatch):
+    """AITER is not installed, so its stand-in returns the arguments that vLLM hands to it."""
+    from vllm._aiter_ops import rocm_aiter_ops
+
+    monkeypatch.setattr(rocm_aiter_ops, "shuffle_weights", lambda *weights: [each.clone() for each in weights])
+    monkeypatch.setattr(torch.ops.vllm, "rocm_aiter_fused_moe", lambda *arguments: arguments, raising=False)
+    shape = MoeShape(experts, 128, 256, 2, 4, FORMATS[form])
+    layer, batch = Layer(shape, CPU), random_batch(shape, 3, "uniform", CPU)
+    hidden, up, down, weights, ids, mask, activation, quantisation, *_ = layer.run(batch, AITER_CONFIG)
+    assert hidden is batch.hidden and up.is_shuffled and down.shape == (experts, 256, 128)
+    assert (weights.dtype, ids.dtype, activation, quantisation) == (torch.float32, torch.int32, 0, scaling)
+    assert mask is None if experts == 4 else mask.tolist() == [1, 1, 0, 0, 0]

@@ -18,9 +18,10 @@ class LLM:
         self.llm_engine = SimpleNamespace(model_config=SimpleNamespace(get_vocab_size=lambda: 100))
         self.sleep_s = 0.04
         path = Path(os.environ.get("VLLM_TUNED_CONFIG_FOLDER", "/vllm"), wants)
+        switches = {os.environ.get("VLLM_ROCM_USE_AITER"), os.environ.get("VLLM_ROCM_USE_AITER_MOE", "1")}
         if not moe_backend:
             self._look_up_a_gemm(tokens)
-        elif moe_backend == "auto" and os.environ["VLLM_ROCM_USE_AITER_MOE"] == "1":
+        if moe_backend != "triton" and switches == {"1"}:
             print("INFO Using ROCm AITER Unquantized MoE backend out of potential backends: [].")
         elif path.exists():
             print(f"INFO Using configuration from {path} for MoE layer.")

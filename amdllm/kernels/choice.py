@@ -26,8 +26,11 @@ class Chooser:
     notices: list[str] = field(default_factory=list)
     seconds: dict[str, dict[str, float]] = field(default_factory=dict)  # By operation and contender.
 
-    def choose(self, operation: str, contenders: Sequence[Contender]) -> str | None:
-        """The name of the first contender that passes its check, or of the last one if that is faster."""
+    def choose(self, operation: str, contenders: Sequence[Contender], *details: Any) -> str | None:
+        """The name of the first contender that passes its check, or of the last one if that is faster.
+
+        `details` are what the times depend on besides the sizes.
+        """
 
         def passes(contender: Contender) -> bool:
             return self.passes_everywhere(f"{operation} ({contender.name})", contender.check)
@@ -35,7 +38,7 @@ class Chooser:
         preferred, plain = next(filter(passes, contenders), None), contenders[-1]
         if preferred is None or preferred is plain or not self.is_timed:
             return preferred.name if preferred else None
-        seconds = self._slowest_ranks_times(operation, [preferred, plain])
+        seconds = self._slowest_ranks_times((operation, *details), [preferred, plain])
         if math.inf in seconds.values():
             return preferred.name
         self.seconds[operation] = seconds
@@ -57,7 +60,7 @@ class Chooser:
                 return False
         return True
 
-    def _slowest_ranks_times(self, operation: str, contenders: Sequence[Contender]) -> dict[str, float]:
+    def _slowest_ranks_times(self, operation: tuple, contenders: Sequence[Contender]) -> dict[str, float]:
         names, device = [contender.name for contender in contenders], self.sizes.device
         subject = operation, names, vars(self.sizes) | {"device": _describe_stack(device)}
         own = cached_on_disk(
@@ -73,7 +76,7 @@ def _describe_stack(device: torch.device) -> tuple[Any, ...]:
     """All that a timing depends on besides the sizes: the GPU, the libraries and the kernels' source."""
     gpu = device.type if device.type == "cpu" else torch.cuda.get_device_name(device)
     sources = sorted(Path(kernels.__file__).parent.glob("*.py"))
-    return gpu, torch.__version__, *map(package_version, ("triton", "flash_attn")), *map(stamp, sources)
+    return gpu, torch.__version__, *map(package_version, ("triton", "flash_attn", "transformers")), *map(stamp, sources)
 
 
 def _from_every_rank(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Tune the fused-MoE kernel on one stack: search, then rebenchmark. Each result is journalled before it is used."""
+"""Tune one kernel on one stack: search, then rebenchmark. Each result is journalled before it is used."""
 
 import math
 import time
@@ -19,7 +19,7 @@ SEARCH_SHARE = 0.85  # Of a time budget. Rebenchmarking takes the rest.
 MAX_FAILED_TRIALS = 24  # If so many fail and none succeeds, the run stops.
 
 
-class MoeSession:
+class SearchSession:
     def __init__(
         self, pool: RunnerPool, search: Search, trials: Journal, rebenchmarks: Journal, on_change: Callable[[], None]
     ) -> None:

@@ -1,0 +1,1 @@
+"""Tune the tiles of the trainer's experts kernels."""
