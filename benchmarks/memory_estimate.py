@@ -6,6 +6,8 @@ Each setting trains a random Qwen for two steps, so that the optimizer's state e
 limit and its prompts come near theirs, as the estimate assumes. The peak is all memory in use on the device, sampled
 every 10 ms, less this script's own. FOLDER keeps each run with its trace, and a setting that has a result there is not
 run again.
+
+`two-ranks` runs under tests/stacks/one_card.py, and compares one rank's estimate with half of the peak.
 """
 
 import argparse
@@ -33,6 +35,13 @@ SETTINGS = {
         "A.rollout.gpu_memory_utilization=0.15 A.actor.strategy=fsdp2 A.actor.use_kl_loss=true "
         "A.model.enable_gradient_checkpointing=true A.actor.ppo_max_token_len_per_gpu=49152",
     ),
+    "two-ranks": (
+        "qwen-0.5b",
+        "trainer.nnodes=2 memory.gpu_gib=38 A.actor.use_kl_loss=true A.actor.use_dynamic_bsz=true "
+        "data.train_batch_size=8 A.actor.ppo_mini_batch_size=8 A.actor.ppo_max_token_len_per_gpu=12288 "
+        "A.rollout.gpu_memory_utilization=0.1 +A.rollout.engine_kwargs.vllm.kv_cache_memory_bytes=2G "
+        "A.rollout.ignore_eos=true",
+    ),
     "ppo": ("qwen-1.5b", "A.rollout.gpu_memory_utilization=0.3 algorithm.adv_estimator=gae"),
 }
 
@@ -49,7 +58,7 @@ def measure(argv: list[str], run: Path) -> dict:
 
 
 def report(name: str, result: dict) -> None:
-    measured = max(used for _, used in result["trace_s_gib"])
+    measured = max(used for _, used in result["trace_s_gib"]) / (2 if name == "two-ranks" else 1)
     print(f"{name:<14}{beside_estimate(result['estimate'], measured)} ({result['device']})")
 
 
@@ -58,7 +67,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--data", required=True, help="GSM8K's training file")
     parser.add_argument("--tokenizer", required=True)
-    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=["derived", "checkpointed", "ppo"])
+    parser.add_argument("--overrides", nargs="+", default=[], metavar="KEY=VALUE")
     given = parser.parse_args()
     for name in given.settings:
         architecture, argv = SETTINGS[name]
@@ -67,6 +77,6 @@ if __name__ == "__main__":
             if not (model / "config.json").exists():
                 write_random_model(model, architecture, given.tokenizer)
             job = f"{COMMON} {argv}".replace("A.", "actor_rollout_ref.").split()
-            job += [f"model={model}", f"data.train_files={given.data}"]
+            job += [f"model={model}", f"data.train_files={given.data}", *given.overrides]
             result.write_text(json.dumps(measure(job, given.folder / name)))
         report(name, json.loads(result.read_text()))

@@ -21,6 +21,11 @@ ARCHITECTURES = {
     "qwen-1.5b": QWEN | {
         "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12,
     },
+    "qwen3-30b": QWEN | {
+        "model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True, "tie_word_embeddings": False,
+    },
     "granite-1b-a400m": {
         "model_type": "granitemoe", "vocab_size": 49155, "max_position_embeddings": 131072, "hidden_size": 1024,
         "intermediate_size": 512, "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8,
@@ -32,8 +37,10 @@ LOGIT_DEVIATION = 3.0
 EXPERT_GAIN = 3  # With much more, rounding alone changes the routing, and then the output.
 
 
-def write_random_model(folder: Path, architecture: str, tokenizer_name: str) -> None:
-    fields = ARCHITECTURES[architecture]
+def write_random_model(folder: Path, architecture: str, tokenizer_name: str, layers: int | None = None) -> None:
+    fields = (
+        {"tie_word_embeddings": True} | ARCHITECTURES[architecture] | ({"num_hidden_layers": layers} if layers else {})
+    )
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     tokenizer.save_pretrained(folder)
     description = json.loads((folder / "tokenizer.json").read_text())
@@ -41,7 +48,7 @@ def write_random_model(folder: Path, architecture: str, tokenizer_name: str) -> 
     (folder / "tokenizer.json").write_text(json.dumps(description))
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**fields, tie_word_embeddings=True, eos_token_id=tokenizer.eos_token_id)
+    config = AutoConfig.for_model(**fields, eos_token_id=tokenizer.eos_token_id)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # One core draws 1.5B weights in two minutes.
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cpu()
     torch.cuda.empty_cache()
@@ -56,8 +63,9 @@ def _make_experts_matter(model: torch.nn.Module) -> None:
     config, scales = model.config, model.model.norm.weight
     deviation = config.initializer_range * config.hidden_size**0.5 / config.logits_scaling
     scales.mul_(torch.randn_like(scales).sign() * LOGIT_DEVIATION / deviation)  # With one sign it repeats its input.
-    for layer in model.model.layers:
-        layer.block_sparse_moe.output_linear.weight.mul_(EXPERT_GAIN)
+    for name, weight in model.named_parameters():
+        if name.endswith(("output_linear.weight", "experts.down_proj")):  # The name depends on transformers' version.
+            weight.mul_(EXPERT_GAIN)
 
 
 if __name__ == "__main__":
@@ -65,5 +73,6 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("architecture", choices=ARCHITECTURES)
     parser.add_argument("--tokenizer", required=True, help="a byte-level BPE tokenizer with a chat template")
+    parser.add_argument("--layers", type=int, help="cut the model to this many")
     arguments = parser.parse_args()
-    write_random_model(arguments.folder, arguments.architecture, arguments.tokenizer)
+    write_random_model(arguments.folder, arguments.architecture, arguments.tokenizer, arguments.layers)

@@ -8,6 +8,10 @@ has a start of its own, by `verl.trainer.main_ppo` or `amdllm.train`, since verl
 All train a random Qwen2.5-1.5B on the same prompts, response lengths and rewards. Without flash-attn, stock gets
 stand_in/.
 
+`moe` is workload A on Qwen3-30B-A3B, cut to the layers that fit. Its `loop` arm is the best stock with transformers'
+loop over experts, as a stand-in for ROCm. `tuned` is amdllm after `amdllm tune` on the workload that `moe_amdllm`
+recorded, and `untuned` has small fixed tiles (tiles.py).
+
 A step is timed from outside, between two lines of verl's file logger. The first step ends start-up, and the rest give
 throughput. Each side has compile caches of its own, empty at its first start. ARM:warm starts an arm again, for one
 step. MFU counts every token of the batch, including those that amdllm does not compute. Until the first step ends,
@@ -22,19 +26,19 @@ import shlex
 import signal
 from pathlib import Path
 
-from benchmarks.step import arms, journal
+from benchmarks.step import arms, journal, tiles
 from benchmarks.step.ratios import all_ratios
 from benchmarks.step.report import print_report, print_starts, write_results
 from benchmarks.step.running import Arm, cache_state, read_packages_once, recorded_argv, run_arm
 from benchmarks.step.setting import Machine, Setting, shared_arguments
 
 USUAL = ["a_best", "a_amdllm", "a_published", "a_best:warm", "a_amdllm:warm", "b_best", "b_amdllm"]
-ARMS = [*USUAL, "a_published:warm", "b_published"]
+ARMS = [*USUAL, "a_published:warm", "b_published", *(f"moe_{side}" for side in ("best", "loop", *arms.OUR_SIDES))]
 
 
 def measure(given, journal_file: Path) -> None:
     setting = Setting(given.folder, Machine.find(given.cpu), given.steps + 1)
-    setting.write_inputs(given.data, given.tokenizer)
+    setting.write_inputs({name.partition("_")[0] for name in given.arms}, given.data, given.tokenizer)
     for name in given.arms:
         plain, _, wants_warm = name.partition(":")
         arm = _arm(setting, *plain.split("_"), given)
@@ -52,12 +56,19 @@ def measure(given, journal_file: Path) -> None:
 
 def _arm(setting: Setting, workload_name: str, side: str, given) -> Arm:
     workload = setting.workloads[workload_name]
-    argv = {
-        "published": arms.published(setting, workload),
-        "best": arms.best(setting, workload, given.best, given.stock),
-        "amdllm": arms.amdllm(setting, workload, given.amdllm),
-    }
-    return Arm(workload_name, side, argv[side])
+    match side:
+        case "published":
+            argv = arms.published(setting, workload)
+        case "best":
+            argv = arms.best(setting, workload, given.best, given.stock)
+        case "loop":
+            argv = arms.best(setting, workload, f"{given.best}+loop".replace("+liger", ""), given.stock)
+        case "amdllm":
+            argv = arms.amdllm(setting, workload, given.amdllm)
+        case _:
+            folder = tiles.tuned_folder(setting) if side == "tuned" else tiles.untuned_folder(setting)
+            argv = arms.amdllm(setting, workload, [*given.amdllm, f"tuning_run={folder}"])
+    return Arm(workload_name, side, argv)
 
 
 def _command(given) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.step.setting import Setting
 from benchmarks.step.workloads import MINI_BATCHES, Workload
@@ -12,6 +13,7 @@ from benchmarks.step.workloads import MINI_BATCHES, Workload
 HERE = Path(__file__).resolve().parent
 ROOT, STAND_IN = HERE.parents[1], HERE / "stand_in"
 
+OUR_SIDES = ("amdllm", "tuned", "untuned")
 # Which of these is fastest depends on the GPU: engine.py times them. A choice joins them with +, as in fsdp2+liger.
 STOCK_OPTIONS = {
     "fsdp": "A.actor.strategy=fsdp",
@@ -20,15 +22,12 @@ STOCK_OPTIONS = {
     "triton": "A.model.use_fused_kernels=true A.model.fused_kernel_options.impl_backend=triton",
     "torch": "A.model.use_fused_kernels=true A.model.fused_kernel_options.impl_backend=torch",
     "liger": "A.model.use_liger=true",
+    "loop": "A.model.external_lib=benchmarks.step.expert_loop",
 }
 # vLLM's and amdllm's caches follow the first. Naming vLLM's own would tell amdllm that the user looks after it.
 CACHE_VARIABLES = ("XDG_CACHE_HOME", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "HF_DATASETS_CACHE")
 NOT_INHERITED = ("VERL_", "AMDLLM_", "VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CACHE", "TRITON_CACHE_DIR", "RAY_ADDRESS")
 
-# What stock verl holds for Qwen2.5-1.5B without checkpointing, counted from its tensors.
-STATE_GIB = 38  # Weights, gradients and moments, their bfloat16 copies, the reference, and each process's context.
-ROLLOUT_GIB = 6  # vLLM's weights, activations and graphs.
-BYTES_A_TOKEN = 4.2e6  # 2.9 MB in the layers and 0.8 in the logits, with an eighth to spare.
 # On a smaller GPU, vLLM with sleep mode off would leave micro-batches too small.
 NO_SLEEP_FROM_GIB, NO_SLEEP_SHARE = 100, 0.2
 # Without expandable segments, vLLM with sleep mode off grew from 30 to 87 GiB, and the update ran out of memory.
@@ -36,6 +35,21 @@ NO_SLEEP = """
     ++A.rollout.enable_sleep_mode=false
     ++ray_kwargs.ray_init.runtime_env.env_vars.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 """
+
+
+class StockMemory(NamedTuple):
+    """What stock verl holds without checkpointing, counted from its tensors."""
+
+    state_gib: float  # Weights, gradients and moments, their bfloat16 copies, the reference, and the contexts.
+    rollout_gib: float  # vLLM's weights, activations and graphs.
+    bytes_a_token: float  # In the layers and the logits, with an eighth to spare.
+
+
+def _memory(setting: Setting, workload: Workload) -> StockMemory:
+    if not workload.has_experts:
+        return StockMemory(38, 6, 4.2e6)
+    billions = 0.622 * (1 + setting.expert_layers)  # The two embeddings together are as large as a layer.
+    return StockMemory(20 * billions + 9, 2 * billions + 3, 1e6 + 0.25e6 * setting.expert_layers)
 
 
 def published(setting: Setting, workload: Workload) -> list[str]:
@@ -55,7 +69,7 @@ def best(setting: Setting, workload: Workload, choice: str, further: Sequence[st
     """Every setting of stock verl that saves time and leaves the mathematics and the logged metrics alone."""
     graphs = ",".join(map(str, [1, 2, 4, 8, 16, *range(32, 641, 32)]))
     share = NO_SLEEP_SHARE if _is_sleep_mode_off(setting) else 0.4
-    cache_bytes = int(max(share * (setting.machine.gpu_gib or 0) - ROLLOUT_GIB, 1) * 2**30)  # Saves measuring it.
+    cache_bytes = int(max(share * (setting.machine.gpu_gib or 0) - _memory(setting, workload).rollout_gib, 1) * 2**30)
     generation = f"""
         A.rollout.max_num_seqs=1024 A.rollout.max_num_batched_tokens=16384 A.rollout.cudagraph_capture_sizes=[{graphs}]
         A.rollout.gpu_memory_utilization={share} A.rollout.free_cache_engine={not _is_sleep_mode_off(setting)}
@@ -73,16 +87,17 @@ def best(setting: Setting, workload: Workload, choice: str, further: Sequence[st
         ++A.rollout.engine_kwargs.vllm.distributed_executor_backend=uni
     """
     options = [STOCK_OPTIONS[name] for name in choice.split("+")]
-    own = [*best_batching(setting), generation, training, start, *options]
+    own = [*best_batching(setting, workload), generation, training, start, *options]
     return _overrides(_job(setting, workload), *own, _stock_platform(setting), *further)
 
 
-def best_batching(setting: Setting) -> list[str]:
+def best_batching(setting: Setting, workload: Workload) -> list[str]:
     """No checkpointing, and micro-batches as large as then fit."""
     tokens = 1024
     if gib := setting.machine.gpu_gib:
-        free_gib = gib - STATE_GIB - (NO_SLEEP_SHARE * gib if _is_sleep_mode_off(setting) else 1)
-        tokens = max(int(free_gib * 2**30 / BYTES_A_TOKEN) // 1024 * 1024, 3072)
+        memory = _memory(setting, workload)
+        free_gib = gib - memory.state_gib - (NO_SLEEP_SHARE * gib if _is_sleep_mode_off(setting) else 1)
+        tokens = max(int(free_gib * 2**30 / memory.bytes_a_token) // 1024 * 1024, 3072)
     return _overrides(f"""
         A.model.enable_gradient_checkpointing=false A.actor.use_dynamic_bsz=true
         A.actor.ppo_max_token_len_per_gpu={tokens} A.rollout.log_prob_max_token_len_per_gpu={2 * tokens}
@@ -110,15 +125,15 @@ def environment(setting: Setting, side: str, caches: Path) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
     env |= {name: str(caches / name.lower()) for name in CACHE_VARIABLES}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
-    if side == "amdllm":
+    if side in OUR_SIDES:
         return env
     if setting.on_cpu:
         modules = "amdllm.rl.cpu.platform,benchmarks.step.stock_on_cpu"
         threads = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "OMP_WAIT_POLICY": "PASSIVE"}
         return env | threads | {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": modules, "TQ_NUM_THREADS": "1"}
     # Inductor moves Triton's cache when it compiles, so a start that loads vLLM's graphs would look in another place.
-    env["TRITON_CACHE_DIR"] = str(caches / "triton")
-    return with_flash_attn(env) | ({"VLLM_DISABLE_COMPILE_CACHE": "0"} if side == "best" else {})
+    env |= {"TRITON_CACHE_DIR": str(caches / "triton"), "TRITON_CACHE_AUTOTUNING": "1"}
+    return with_flash_attn(env) | ({"VLLM_DISABLE_COMPILE_CACHE": "0"} if side != "published" else {})
 
 
 def with_flash_attn(env: dict[str, str]) -> dict[str, str]:
@@ -129,9 +144,10 @@ def _job(setting: Setting, workload: Workload) -> str:
     data = setting.data(workload)
     kl_loss = "A.actor.use_kl_loss=true A.actor.kl_loss_coef=0.001 A.actor.kl_loss_type=low_var_kl"
     return f"""
-        algorithm.adv_estimator=grpo A.model.path={setting.model} data.train_files={data} data.val_files={data}
-        data.shuffle=false data.train_batch_size={workload.prompts} data.max_prompt_length={workload.prompt_limit}
-        data.max_response_length={workload.response_limit} A.actor.optim.lr=1e-6
+        algorithm.adv_estimator=grpo A.model.path={setting.model(workload)} data.train_files={data}
+        data.val_files={data} data.shuffle=false data.train_batch_size={workload.prompts}
+        data.max_prompt_length={workload.prompt_limit} data.max_response_length={workload.response_limit}
+        A.actor.optim.lr=1e-6
         A.actor.ppo_mini_batch_size={workload.prompts // MINI_BATCHES} {kl_loss if workload.has_kl_loss else ""}
         A.rollout.n={workload.samples} A.rollout.ignore_eos=true A.rollout.tensor_model_parallel_size=1
         A.rollout.agent.default_agent_loop=scripted A.rollout.agent.agent_loop_config_path={HERE / "agent.yaml"}

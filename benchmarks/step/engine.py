@@ -50,7 +50,7 @@ def stock_job(setting: Setting, workload: Workload, arm: str, given) -> tuple[di
 
 def amdllm_job(setting: Setting, workload: Workload, arm: str, given) -> tuple[dict, dict]:
     off = parts_off(arm)
-    further = [*(arms.best_batching(setting) if given.same_batching else []), *given.amdllm]
+    further = [*(arms.best_batching(setting, workload) if given.same_batching else []), *given.amdllm]
     argv = arms.amdllm(setting, workload, [*further, *(f"tuned_path.{part}=false" for part in off)])
     env = arms.environment(setting, "amdllm", setting.folder / "engine/caches")
     if not setting.on_cpu and {"packed_attention", "fused_head"} & set(off):  # verl's paths must not be crippled.
@@ -120,7 +120,7 @@ def print_ratios(results: list[dict]) -> None:
 if __name__ == "__main__":
     parser = shared_arguments(__doc__)
     parser.add_argument("--arms", nargs="+", help="by default the likeliest best stock, and amdllm")
-    parser.add_argument("--workloads", nargs="+", choices=["a", "b"], default=["a", "b"])
+    parser.add_argument("--workloads", nargs="+", choices=["a", "b", "moe"], default=["a", "b"])
     parser.add_argument("--mini-batches", type=int, choices=range(1, MINI_BATCHES + 1), default=1, help="in a step")
     parser.add_argument("--same-batching", action="store_true", help="give amdllm the best stock's micro-batches")
     parser.add_argument("--profile", action="store_true", help="write a table of one more step to FOLDER/engine/")
@@ -129,7 +129,7 @@ if __name__ == "__main__":
     for name in set(given.arms) - {"published"}:
         (parts_off if is_ours(name) else arms.stock_choice)(name)
     setting = Setting(given.folder, Machine.find(given.cpu), given.steps + 1)
-    setting.write_inputs(given.data, given.tokenizer)
+    setting.write_inputs(given.workloads, given.data, given.tokenizer)
     print(f"{setting.machine.hardware}. Times are seconds, and MFU is verl's, of the update.")
     print("".join(f"{title:>9}" for title in PHASES) + "  tokens/s      MFU peak GiB  grad norm", flush=True)
     failures = 0

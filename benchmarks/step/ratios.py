@@ -8,7 +8,16 @@ from statistics import fmean
 
 from benchmarks.step.journal import Run, Step
 
-THROUGHPUT = ("a_published", "a_best", "b_best")
+# Each ratio's baseline, and the arm that is compared with it.
+THROUGHPUT = {
+    "a_published": ("a_published", "a_amdllm"),
+    "a_best": ("a_best", "a_amdllm"),
+    "b_best": ("b_best", "b_amdllm"),
+    "moe_best": ("moe_best", "moe_amdllm"),
+    "moe_loop": ("moe_loop", "moe_amdllm"),
+    "moe_tuned_over_default": ("moe_amdllm", "moe_tuned"),
+    "moe_tuned_over_untuned": ("moe_untuned", "moe_tuned"),
+}
 
 
 class Incomparable(Exception):
@@ -29,9 +38,9 @@ def timed_steps(run: Run) -> list[tuple[Step, float]]:
     return [(step, step.ended_s - earlier.ended_s) for earlier, step in pairwise(run.steps)]
 
 
-def throughput_ratio(runs: list[Run], baseline: str) -> Ratio:
-    timed = [run for run in runs if timed_steps(run)]
-    stock, ours = _pair(timed, lambda run: run.arm == baseline, f"{baseline[0]}_amdllm", _seconds_a_token)
+def throughput_ratio(runs: list[Run], name: str) -> Ratio:
+    timed, (baseline, own_arm) = [run for run in runs if timed_steps(run)], THROUGHPUT[name]
+    stock, ours = _pair(timed, lambda run: run.arm == baseline, own_arm, _seconds_a_token)
     seconds = [(theirs, own) for (_, theirs), (_, own) in zip(timed_steps(stock), timed_steps(ours), strict=False)]
     whole = sum(theirs for theirs, _ in seconds) / sum(own for _, own in seconds)
     drift = _drift(stock.steps[1:], ours.steps[1:])

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from amdllm.core.files import write_text
+from amdllm.tuning.ab.driver import Ratio as PairedRatio
 from benchmarks.device_memory import beside_estimate
 from benchmarks.step.journal import Run
 from benchmarks.step.ratios import Incomparable, Ratio, timed_steps
@@ -27,7 +28,7 @@ def print_report(runs: list[Run], ratios: dict[str, Ratio | Incomparable]) -> No
                 print(f"{run.arm}: {beside_estimate(run.estimate, run.steps[-1].peak_gib)}")
     print()
     for name, ratio in ratios.items():
-        print(f"{name:<13}{_describe(ratio) if isinstance(ratio, Ratio) else ratio}")
+        print(f"{name:<24}{_describe(ratio) if isinstance(ratio, Ratio) else ratio}")
 
 
 def print_starts(runs: list[Run]) -> None:
@@ -71,6 +72,8 @@ def _describe(ratio: Ratio) -> str:
     spread = f"one start each, against {ratio.stock.arm}"
     if steps := ratio.each_step:
         spread = f"{min(steps):.2f} to {max(steps):.2f} over {len(steps)} steps"
+        if len(steps) > 1:
+            spread += ", 95%: {0.low:.3f} to {0.high:.3f}".format(PairedRatio.of(steps, [1.0] * len(steps)))
     line = f"{ratio.value:.2f}  ({spread}; {ratio.amdllm.hardware})"
     if ratio.drift and not 1 / MAX_DRIFT <= ratio.drift <= MAX_DRIFT:
         line += f"  Unfair: the cores ran {ratio.drift:.2f} times as fast for amdllm. Use a new FOLDER and journal."

@@ -34,7 +34,7 @@ class Arm:
 
     @property
     def code(self) -> str:
-        if self.side != "amdllm":
+        if self.side not in arms.OUR_SIDES:
             return ""
         files = sorted([*arms.ROOT.glob("amdllm/**/*.py"), *arms.ROOT.glob("conf/**/*.yaml")])
         return digest(*(file.read_bytes() for file in files))
@@ -49,7 +49,8 @@ def recorded_argv(setting: Setting, arm: Arm) -> list[str]:
 
 
 def caches_of(setting: Setting, arm: Arm) -> Path:
-    return setting.folder / "caches" / f"{setting.machine.identity}-{arm.side}"
+    side = "amdllm" if arm.side in arms.OUR_SIDES else "published" if arm.side == "published" else "best"
+    return setting.folder / "caches" / f"{setting.machine.identity}-{side}"
 
 
 def cache_state(setting: Setting, arm: Arm) -> str:
@@ -90,7 +91,7 @@ def run_arm(setting: Setting, arm: Arm, steps: int, journal_file: Path, command:
             step = _step(number, time.monotonic() - began, metrics, trace, pace)
             if number == 1:
                 step = replace(step, timeline=tuple(timeline.stop()))
-            estimate = planned_memory(folder / "run") if arm.side == "amdllm" else None
+            estimate = planned_memory(folder / "run") if arm.side in arms.OUR_SIDES else None
             journal.append(journal_file, replace(run, estimate=estimate), step)
             _mark(setting, arm).touch()
             phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in step.phases_s.items())
@@ -106,7 +107,7 @@ def run_arm(setting: Setting, arm: Arm, steps: int, journal_file: Path, command:
 def _start(setting: Setting, arm: Arm, folder: Path) -> subprocess.Popen:
     (caches := caches_of(setting, arm)).mkdir(parents=True, exist_ok=True)
     env = arms.environment(setting, arm.side, caches) | {"VERL_FILE_LOGGER_PATH": str(folder / "steps.jsonl")}
-    module = ["amdllm.train", f"run.dir={folder / 'run'}"] if arm.side == "amdllm" else ["verl.trainer.main_ppo"]
+    module = ["amdllm.train", f"run.dir={folder / 'run'}"] if arm.side in arms.OUR_SIDES else ["verl.trainer.main_ppo"]
     with (folder / "log").open("w") as log:
         command = [sys.executable, "-m", *module, *arm.argv]
         return subprocess.Popen(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

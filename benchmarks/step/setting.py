@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import platform
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from amdllm.core.files import replacing
 from benchmarks.step.workloads import TINY_WORKLOADS, WORKLOADS, Workload
 
 TINY_WORDS = [f"w{number}" for number in range(200)]
+TINY_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 @dataclass(frozen=True)
@@ -44,42 +46,51 @@ class Setting:
         return self.machine.gpu_gib is None
 
     @property
-    def model(self) -> Path:
-        return self.folder / ("tiny" if self.on_cpu else "qwen-1.5b")
+    def expert_layers(self) -> int:
+        """The layers of Qwen3-30B-A3B that one GPU can train."""
+        return 5 if (self.machine.gpu_gib or 0) >= 100 else 3
+
+    def model(self, workload: Workload) -> Path:
+        if self.on_cpu:
+            return self.folder / ("tiny-moe" if workload.has_experts else "tiny")
+        return self.folder / (f"qwen3-30b-{self.expert_layers}-layers" if workload.has_experts else "qwen-1.5b")
 
     @property
     def workloads(self) -> dict[str, Workload]:
         return TINY_WORKLOADS if self.on_cpu else WORKLOADS
 
     def data(self, workload: Workload) -> Path:
-        return self.folder / f"{self.model.name}-{workload.name}-{workload.prompts}x{self.steps}.parquet"
+        return self.folder / f"{self.model(workload).name}-{workload.name}-{workload.prompts}x{self.steps}.parquet"
 
-    def write_inputs(self, gsm8k: Path | None, tokenizer_name: str | None) -> None:
-        """Those that the folder lacks."""
-        missing = [workload for workload in self.workloads.values() if not self.data(workload).exists()]
-        if not self.on_cpu and ((missing and not gsm8k) or not (self.model.exists() or tokenizer_name)):
-            raise SystemExit(f"{self.folder} lacks the model or the prompts: give --data and --tokenizer.")
-        if not self.model.exists():
-            self._write_model(tokenizer_name)
-        for workload in missing:
-            self._write_rows(workload, TINY_WORDS if self.on_cpu else _questions(gsm8k))
+    def write_inputs(self, names: Iterable[str], gsm8k: Path | None, tokenizer_name: str | None) -> None:
+        """Write those inputs of the named workloads that the folder lacks."""
+        for workload in (self.workloads[name] for name in names):
+            has_model, has_rows = self.model(workload).exists(), self.data(workload).exists()
+            if not (self.on_cpu or ((has_rows or gsm8k) and (has_model or tokenizer_name))):
+                raise SystemExit(f"{self.folder} lacks the model or the prompts: give --data and --tokenizer.")
+            if not has_model:
+                self._write_model(workload, tokenizer_name)
+            if not has_rows:
+                self._write_rows(workload, TINY_WORDS if self.on_cpu else _questions(gsm8k))
 
-    def _write_model(self, tokenizer_name: str) -> None:
+    def _write_model(self, workload: Workload, tokenizer_name: str) -> None:
         from amdllm.models.tiny import write_tiny_model
         from benchmarks.random_model import write_random_model
 
-        with replacing(self.model) as folder:
+        with replacing(self.model(workload)) as folder:
             if self.on_cpu:
-                write_tiny_model(folder, TINY_WORDS)
+                write_tiny_model(folder, TINY_WORDS, TINY_EXPERTS if workload.has_experts else {})
+            elif workload.has_experts:
+                write_random_model(folder, "qwen3-30b", tokenizer_name, self.expert_layers)
             else:
-                write_random_model(folder, self.model.name, tokenizer_name)
+                write_random_model(folder, "qwen-1.5b", tokenizer_name)
 
     def _write_rows(self, workload: Workload, questions: list[str]) -> None:
         import pyarrow
         import pyarrow.parquet
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(self.model)
+        tokenizer = AutoTokenizer.from_pretrained(self.model(workload))
         rows = [workload.row(index, questions, tokenizer) for index in range(workload.prompts * self.steps)]
         with replacing(self.data(workload)) as file:
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)

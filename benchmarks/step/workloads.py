@@ -1,4 +1,4 @@
-"""The two workloads. A prompt's text, and each of its samples' length and reward, follow from its index alone."""
+"""The workloads. A prompt's text, and each of its samples' length and reward, follow from its index alone."""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ class Workload:
     has_ties: bool  # Whether every second group has equal rewards. No other group has.
     response_tokens: int = 256
     response_limit: int = 1024
+    has_experts: bool = False
 
     @property
     def mini_batch_samples(self) -> int:
@@ -71,7 +72,8 @@ WORKLOADS = {
     "a": Workload("a", prompts=128, samples=5, prompt_tokens=None, prompt_limit=512, has_kl_loss=True, has_ties=False),
     "b": Workload("b", prompts=64, samples=8, prompt_tokens=1024, prompt_limit=1152, has_kl_loss=False, has_ties=True),
 }
+WORKLOADS["moe"] = replace(WORKLOADS["a"], has_experts=True)
 TINY_WORKLOADS = {
     name: replace(full, prompts=8, prompt_tokens=tokens, prompt_limit=64, response_tokens=8, response_limit=32)
-    for (name, full), tokens in zip(WORKLOADS.items(), (12, 48), strict=True)
+    for (name, full), tokens in zip(WORKLOADS.items(), (12, 48, 12), strict=True)
 }

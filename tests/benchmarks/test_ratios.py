@@ -73,7 +73,8 @@ def test_results_hold_only_what_was_measured(tmp_path):
     write_results(file, all_ratios([run("a_published", [170, 30]), run("a_amdllm", [85, 10])]))
     results = json.loads(file.read_text())
     assert (results["hardware"], results["command"]) == ("GPU one", "command")
-    assert results["ratios"] == {"a_published": 3, "a_best": None, "b_best": None, "startup": None, "startup_cold": 2}
+    assert {name: value for name, value in results["ratios"].items() if value} == {"a_published": 3, "startup_cold": 2}
+    assert results["ratios"]["a_best"] is results["ratios"]["moe_best"] is None
 
 
 def test_the_report_puts_the_estimate_beside_the_peak(capsys):

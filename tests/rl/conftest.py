@@ -11,7 +11,9 @@ def one_rank(device, tmp_path_factory):
     backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
     store = tmp_path_factory.mktemp("rendezvous") / "store"
     torch.distributed.init_process_group(backend, init_method=f"file://{store}", rank=0, world_size=1)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("amdllm.kernels.contenders.MARGIN", 1e3)  # No choice depends on how busy the GPU is.
+        yield
     torch.distributed.destroy_process_group()
 
 

@@ -113,6 +113,7 @@ def test_a_fused_operation_that_is_slower_on_any_rank_is_not_used(qwen, dtype, a
             patch.setattr(choice, "_from_every_rank", lambda own: [own, own | {pair[0].name: slow}])
             return slowest(self, operation, pair)
 
+    monkeypatch.setattr(contenders, "MARGIN", 1.05)
     slowest = choice.Chooser._slowest_ranks_times
     monkeypatch.setenv("AMDLLM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(choice, "time_contenders", made_up_times)

@@ -54,7 +54,9 @@ def pytest_runtest_makereport(item, call):
     report = yield
     has_outcome = report.failed or (report.when == "call" and report.passed)
     if has_outcome and torch.cuda.is_available() and (stack := installed_stack()):
-        case = {"stack": stack, "case": item.name.removeprefix("test_"), "hardware": find_two_ranks().hardware}
+        all_gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        hardware = find_two_ranks().hardware if "two_ranks" in item.fixturenames else all_gpus
+        case = {"stack": stack, "case": item.name.removeprefix("test_"), "hardware": hardware}
         with FileLock(scratch().parent / "amdllm-stacks.lock"):
             rows = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
             rows = [row for row in rows if not case.items() <= row.items()] + [case | {"passed": report.passed}]

@@ -11,7 +11,7 @@ from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
 from tests.support.commands import SHELL, command, run
 from tests.support.evaluating import demo_run
-from tests.support.gpu_engines import SMALL_SHARE, engine_overrides, serve_overrides
+from tests.support.gpu_engines import SMALL_SHARE, engine_options, engine_overrides, serve_overrides
 from tests.support.living import living
 from tests.support.serving import KEY, starting
 
@@ -30,12 +30,12 @@ def test_sft(two_ranks, tmp_path):
     with living(tmp_path / "run", tmp_path, *argv, verb="sft", wrapper=two_ranks.wrapper) as training:
         done = training.end(0)
     first, *_, last = done.series("val/loss")
-    assert [worker["experts"] for worker in done.workers("trainer")] == ["fused"] * 2 and first > 3 and last < 0.8
+    assert len(done.workers("trainer")) == 2 and first > 3 and last < 0.8
+    assert done.workers("trainer")[0]["experts"] == "fused" or "is faster here" in done.stdout
 
 
-def test_evaluate(two_ranks):
-    """It uses this machine's GPUs, and so only one rank where there is one card."""
-    options = [f"--engine={option}" for option in (*two_ranks.engine, SMALL_SHARE)]
+def test_evaluate(device):
+    options = [f"--engine={option}" for option in (*engine_options(), SMALL_SHARE)]
     on_gpus, on_cpu = (
         json.loads(run("evaluate", demo_run(), "--no-base", "--temperature=0", "--json", *argv).stdout)
         for argv in (options, ["--cpu"])

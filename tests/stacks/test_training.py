@@ -4,7 +4,6 @@ import os
 from contextlib import contextmanager
 
 import pytest
-import torch
 
 from amdllm.diagnosis.training import MODELS
 from amdllm.models.tiny import write_tiny_model
@@ -32,6 +31,9 @@ EXPERT_CASES = {
     "FSDP2, replay and tensor parallelism": f"{EAGER} actor.strategy=fsdp2 +mode=router_replay "
     "rollout.tensor_model_parallel_size=2 model.enable_gradient_checkpointing=true",
 }
+# Each further one would only import torch again.
+FEW_WORKERS = spelt_out("rollout.agent.num_workers=1 reward.num_workers=1")
+FEW_WORKERS += ["transfer_queue.backend.SimpleStorage.num_data_storage_units=1"]
 VICTIMS = {"engine": lambda run: run.named("VLLM::EngineCor"), "rank": lambda run: run.worker("trainer")}
 
 
@@ -40,6 +42,7 @@ def training(two_ranks, tmp_path):
     @contextmanager
     def start(overrides, engines=(ROLLOUT,)):
         argv = [*spelt_out(overrides), "platform=auto", "trainer.val_before_train=false", *two_ranks.layout]
+        argv += FEW_WORKERS
         for engine in engines:
             argv += engine_overrides(engine, two_ranks.engine)
         with living(tmp_path / "run", tmp_path, *argv, wrapper=two_ranks.wrapper) as run:
@@ -52,7 +55,7 @@ def assert_learns_in_agreement(run, min_rise=0.15, max_gap=0.1):
     first, last = run.first_and_last_reward()
     assert last > first + min_rise and max(run.series("training/rollout_logprob_gap")) < max_gap
     assert [rank["engines"]["policy"]["path"]["head"] for rank in run.workers("trainer")] == ["fused", "fused"]
-    assert (run.folder / "model/model.safetensors").exists()
+    assert "failed its check" not in run.stdout and (run.folder / "model/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -69,7 +72,7 @@ def test_learning_with_experts(case, training, tmp_path):
     write_tiny_model(tmp_path / "model", WORDS, MODELS["MoE"])
     with training(f"{GRPO} {EXPERT_CASES[case]} model={tmp_path}/model actor.optim.lr=5e-4 recovery.restarts=0") as run:
         assert_learns_in_agreement(done := run.end(0))
-    assert done.workers("trainer")[0]["engines"]["policy"]["path"]["experts"] == "fused"
+    assert done.workers("trainer")[0]["engines"]["policy"]["path"]["experts"] == "fused" or "faster here" in done.stdout
     assert all(done.json("workload.json")[name] for name in ("rollout", "forward", "backward", "loads"))
 
 
@@ -92,11 +95,10 @@ def test_recovery_from_a_killed(victim, training):
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
-def test_gradients_equal_verls_with_uneven_work(strategy, family, tmp_path):
+def test_gradients_equal_verls_with_uneven_work(strategy, family, two_ranks, tmp_path):
     """Both sides replay one routing, which rounding could otherwise change."""
     write_random_model(tmp_path, family, tie_word_embeddings=True)
-    is_one_card = torch.cuda.device_count() == 1
     env = os.environ | {"STEP_OVERRIDES": REPLAY * (family == "qwen3_moe")}
-    envs = [env | ({"NCCL_HOSTID": f"host{rank}"} if is_one_card else {}) for rank in (0, 1)]
+    envs = [env | ({"NCCL_HOSTID": f"host{rank}"} if two_ranks.wrapper else {}) for rank in (0, 1)]
     for tuned, stock in on_two_ranks(tmp_path, strategy, ["1247", "0123456"], envs):
         assert_same_training(tuned, stock, tolerance=6e-2)

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import socket
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -33,8 +34,10 @@ ROLES = {
 
 
 def offer_stacks() -> None:
-    """On SIGNAL, dump this process's stacks to a file in memory. A process with that file open is safe to signal."""
-    faulthandler.register(SIGNAL, os.memfd_create(DUMP_FILE), all_threads=True)
+    """On SIGNAL, dump this process's stacks to a deleted file. A process with that file open is safe to signal."""
+    descriptor, path = tempfile.mkstemp(prefix=DUMP_FILE)  # conda's Python has no os.memfd_create.
+    Path(path).unlink()
+    faulthandler.register(SIGNAL, descriptor, all_threads=True)
 
 
 def read_stacks(names: Mapping[int, str]) -> str:
