@@ -23,7 +23,7 @@ from amdllm.kernels.experts_tiles import Tiles, nearest_tiles
 from amdllm.kernels.head import Passes, fused_head, passes_for, pytorch_passes
 
 PLAIN = "PyTorch"
-ROUNDS = 5
+ROUNDS, MAX_ROUNDS = 5, 25
 MARGIN = 1.05  # A smaller lead may be noise, and does not overturn the order of preference.
 SEQUENCE_TOKENS = (3072, 1536, 1024, 768, 512, 512, 384, 256, 128)  # A micro-batch with a heavy tail.
 HEAD_TOKENS, EXPERT_TOKENS = 2048, 8192
@@ -214,7 +214,8 @@ def all_contenders(sizes: Sizes, experts: int, top_k: int, inner: int) -> dict[s
 def time_contenders(contenders: Sequence[Contender], device: torch.device) -> dict[str, float]:
     """Each one's best time in seconds, or infinity if it fails to run, as when the GPU has too little free memory.
 
-    They take turns, and the best round counts, because vLLM may be starting on the same GPU.
+    They take turns, and the best round counts, because vLLM may be starting on the same GPU. For that reason too,
+    the first contender gets more rounds before it loses.
     """
     calls: dict[str, Call] = {}
     seconds = {contender.name: math.inf for contender in contenders}
@@ -222,7 +223,9 @@ def time_contenders(contenders: Sequence[Contender], device: torch.device) -> di
         with suppress(Exception):  # The other ranks wait for this one's times.
             (call := contender.prepare())()
             calls[contender.name] = call
-    for _ in range(ROUNDS):
+    for done in range(MAX_ROUNDS):
+        if done >= ROUNDS and (not calls or fastest(seconds) == next(iter(calls))):
+            break
         for name, call in calls.items():
             with suppress(Exception):
                 seconds[name] = min(seconds[name], _seconds_for(call, device))

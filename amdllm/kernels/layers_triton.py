@@ -13,20 +13,20 @@ NUM_WARPS = 4
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    output, (rows, width) = torch.empty_like(gate), _as_matrix(gate)
-    swiglu_kernel[(rows, triton.cdiv(width, BLOCK))](gate, up, output, width, BLOCK=BLOCK, num_warps=NUM_WARPS)
+    output, count = torch.empty_like(gate), gate.numel()
+    swiglu_kernel[(triton.cdiv(count, BLOCK),)](gate, up, output, count, BLOCK=BLOCK, num_warps=NUM_WARPS)
     return output
 
 
 def swiglu_gradients(gate: Tensor, up: Tensor, d_output: Tensor) -> tuple[Tensor, Tensor]:
-    d_gate, d_up, (rows, width) = torch.empty_like(gate), torch.empty_like(up), _as_matrix(gate)
-    grid = (rows, triton.cdiv(width, BLOCK))
-    swiglu_gradients_kernel[grid](gate, up, d_output, d_gate, d_up, width, BLOCK=BLOCK, num_warps=NUM_WARPS)
+    d_gate, d_up, count = torch.empty_like(gate), torch.empty_like(up), gate.numel()
+    grid = (triton.cdiv(count, BLOCK),)
+    swiglu_gradients_kernel[grid](gate, up, d_output, d_gate, d_up, count, BLOCK=BLOCK, num_warps=NUM_WARPS)
     return d_gate, d_up
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-    output, (rows, width) = torch.empty_like(heads), _as_matrix(heads)
+    output, rows, width = torch.empty_like(heads), heads.shape[:2].numel(), heads.shape[2]
     tile = rotary_tile(width)
     grid = (triton.cdiv(rows, tile["ROWS"]),)
     rotate_kernel[grid](heads, cos, sin, output, direction, rows, heads.shape[1], **tile, num_warps=NUM_WARPS)
@@ -38,14 +38,10 @@ def rotary_tile(width: int) -> dict[str, int]:
     return {"HALF": width // 2, "COLUMNS": columns, "ROWS": max(BLOCK // columns, 1)}
 
 
-def _as_matrix(tensor: Tensor) -> tuple[int, int]:
-    return tensor.numel() // tensor.shape[-1], tensor.shape[-1]
-
-
 @triton.jit
-def swiglu_kernel(gates: tl.tensor, ups: tl.tensor, outputs: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, at = columns < width, tl.program_id(0).to(tl.int64) * width + columns
+def swiglu_kernel(gates: tl.tensor, ups: tl.tensor, outputs: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
     gate = tl.load(gates + at, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(ups + at, mask=inside, other=0.0).to(tl.float32)
     tl.store(outputs + at, (gate * tl.sigmoid(gate) * up).to(outputs.dtype.element_ty), mask=inside)
@@ -58,11 +54,11 @@ def swiglu_gradients_kernel(
     d_outputs: tl.tensor,
     d_gates: tl.tensor,
     d_ups: tl.tensor,
-    width: tl.tensor,
+    count: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, at = columns < width, tl.program_id(0).to(tl.int64) * width + columns
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
     gate = tl.load(gates + at, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(ups + at, mask=inside, other=0.0).to(tl.float32)
     d_output = tl.load(d_outputs + at, mask=inside, other=0.0).to(tl.float32)

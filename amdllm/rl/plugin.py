@@ -24,6 +24,10 @@ guard_stores(importlib.import_module("torch.distributed.rendezvous"))
 logging.getLogger("verl.utils.tokenizer.continuous_token_wiring").addFilter(
     lambda record: not str(record.msg).startswith("No model-specific Continuous Token builder")
 )
+# vLLM 0.32 would warn of each float32 tensor in every weight sync.
+logging.getLogger("vllm.model_executor.models.utils").addFilter(
+    lambda record: not str(record.msg).startswith("Attempted to load weight %s with dtype")
+)
 
 if in_ray_worker:
     settle_masks_if_planned(os.environ)

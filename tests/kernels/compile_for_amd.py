@@ -16,7 +16,7 @@ from amdllm.kernels.experts_tiles import INSTINCT_TILES, SMALL_TILES
 
 # Any other argument points to values of the model's type.
 TYPES = {"labels": "*i64", "scales": "*fp32", "state": "*fp32", "direction": "fp32"}
-TYPES |= dict.fromkeys(("tokens", "width", "rows", "heads"), "i32")
+TYPES |= dict.fromkeys(("tokens", "count", "width", "rows", "heads"), "i32")
 EXPERTS_TYPES = dict.fromkeys(("slots", "tokens", "bounds"), "*i32")
 
 
@@ -42,7 +42,9 @@ def compile_kernel(module, kernel, architecture, dtype, aligned):
     constants = {name: known[name] for name in kernel.arg_names if name in known}
     signature = {name: "constexpr" if name in known else types.get(name, f"*{dtype}") for name in kernel.arg_names}
     # As at a launch: pointers are always aligned, and the width is when it is a multiple of 16.
-    divisible = [name for name, kind in signature.items() if kind.startswith("*") or (aligned and name == "width")]
+    divisible = [
+        name for name, kind in signature.items() if kind.startswith("*") or (aligned and name in ("width", "count"))
+    ]
     attributes = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in divisible}
     source = ASTSource(kernel, signature, constants, attributes)
     compiled = triton.compile(source, GPUTarget("hip", architecture, 64), options)

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from ray.cluster_utils import Cluster
@@ -23,12 +24,15 @@ def separate_new_files_in_tmp():
     """Give this process a /tmp with the same folders. verl's sockets there are named by node-local rank."""
     assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0, "no mount namespace is allowed here"
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-    folders = {path: os.open(path, os.O_PATH) for path in Path("/tmp").iterdir() if path.is_dir()}
+    folders = {}
+    for path in filter(Path.is_dir, Path("/tmp").iterdir()):
+        with suppress(FileNotFoundError):  # Other processes may remove theirs at any time.
+            folders[path] = os.open(path, os.O_PATH)
     subprocess.run(["mount", "-t", "tmpfs", "none", "/tmp"], check=True)
     for path, descriptor in folders.items():
         path.mkdir()
         bind = ["mount", "--no-canonicalize", "--rbind", f"/proc/self/fd/{descriptor}", path]
-        subprocess.run(bind, pass_fds=[descriptor], check=True)
+        assert subprocess.call(bind, pass_fds=[descriptor]) == 0 or os.fstat(descriptor).st_nlink == 0
         os.close(descriptor)
 
 

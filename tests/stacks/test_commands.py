@@ -46,6 +46,7 @@ def test_evaluate(device):
 def test_serve_with_tensor_parallelism(two_ranks, tmp_path):
     write_tiny_model(tmp_path / "model", WORDS, MODELS["dense"])
     argv = [f"model={tmp_path}/model", "serve.name=mine", "serve.tp=2", "serve.max_replicas=1", "serve.port=0"]
+    argv += ["serve.engine.enforce_eager=true"]
     argv += serve_overrides(two_ranks.engine)
     program = [*two_ranks.wrapper, *command("serve", *argv, f"run.dir={tmp_path}/run")]
     with starting(tmp_path / "run", program=program, env=SHELL | {"AMDLLM_API_KEY": KEY}) as server:

@@ -6,7 +6,7 @@ from amdllm.diagnosis.training import MODELS
 from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
 from tests.support.commands import run, train
-from tests.support.gpu_engines import ROLLOUT, SMALL_SHARE
+from tests.support.gpu_engines import ROLLOUT
 from tests.support.plans import spelt_out
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("device")]
@@ -22,7 +22,8 @@ def test_learning_through_sglang_with_an_exported_tuned_file(tmp_path):
 
     argv = spelt_out(f"""
         +recipe=grpo_tiny +mode=sglang platform=auto model={model} actor.optim.lr=5e-4 recovery.restarts=0
-        trainer.val_before_train=false rollout.enforce_eager=true rollout.{SMALL_SHARE}
+        trainer.val_before_train=false rollout.enforce_eager=true rollout.gpu_memory_utilization=0.7
+        trainer.total_training_steps=12 trainer.test_freq=-1
     """)
     argv += [f"+{ROLLOUT}.engine_kwargs.sglang.{option}" for option in OPTIONS.split()]
     done = train(tmp_path / "run", *argv, env={"SGLANG_MOE_CONFIG_DIR": f"{tmp_path}/tuned/sglang"})

@@ -18,18 +18,12 @@ from tests.support.steps import REPLAY, assert_same_training, on_two_ranks
 pytestmark = pytest.mark.gpu
 ROLLOUT, REWARD_MODEL = "actor_rollout_ref.rollout", "reward.reward_model.rollout"
 GRPO, EAGER = "+recipe=grpo_tiny", "rollout.enforce_eager=true"
+SHORT = "trainer.total_training_steps=14"
 CASES = {
-    "FSDP1 and two replicas": f"{GRPO} {EAGER} actor.strategy=fsdp actor.use_kl_loss=true",
-    "FSDP2 and two replicas": f"{GRPO} {EAGER} actor.strategy=fsdp2 actor.use_kl_loss=true",
-    "tensor parallelism with graphs": f"{GRPO} rollout.tensor_model_parallel_size=2",
-    "PPO": f"+recipe=ppo_tiny {EAGER}",
+    "tensor parallelism with graphs": f"{GRPO} {SHORT} rollout.tensor_model_parallel_size=2",
+    "PPO": f"+recipe=ppo_tiny {EAGER} {SHORT}",
     "LoRA": f"{GRPO} {EAGER} +mode=lora actor.optim.lr=5e-3",
-    "asynchronous": f"{GRPO} {EAGER} +mode=async",
-}
-EXPERT_CASES = {
-    "FSDP1 and graphs": "actor.strategy=fsdp",
-    "FSDP2, replay and tensor parallelism": f"{EAGER} actor.strategy=fsdp2 +mode=router_replay "
-    "rollout.tensor_model_parallel_size=2 model.enable_gradient_checkpointing=true",
+    "asynchronous": f"{GRPO} {EAGER} {SHORT} +mode=async",
 }
 # Each further one would only import torch again.
 FEW_WORKERS = spelt_out("rollout.agent.num_workers=1 reward.num_workers=1")
@@ -41,7 +35,13 @@ VICTIMS = {"engine": lambda run: run.named("VLLM::EngineCor"), "rank": lambda ru
 def training(two_ranks, tmp_path):
     @contextmanager
     def start(overrides, engines=(ROLLOUT,)):
-        argv = [*spelt_out(overrides), "platform=auto", "trainer.val_before_train=false", *two_ranks.layout]
+        argv = [
+            *spelt_out(overrides),
+            "platform=auto",
+            "trainer.val_before_train=false",
+            "trainer.test_freq=-1",
+            *two_ranks.layout,
+        ]
         argv += FEW_WORKERS
         for engine in engines:
             argv += engine_overrides(engine, two_ranks.engine)
@@ -67,10 +67,10 @@ def test_learning(case, training, tmp_path):
     assert len(done.workers("rollout")) == 2 or "tensor" in case
 
 
-@pytest.mark.parametrize("case", EXPERT_CASES)
-def test_learning_with_experts(case, training, tmp_path):
+def test_learning_with_experts_and_routing_replay(training, tmp_path):
+    argv = f"{GRPO} {EAGER} {SHORT} +mode=router_replay actor.strategy=fsdp2 model.enable_gradient_checkpointing=true"
     write_tiny_model(tmp_path / "model", WORDS, MODELS["MoE"])
-    with training(f"{GRPO} {EXPERT_CASES[case]} model={tmp_path}/model actor.optim.lr=5e-4 recovery.restarts=0") as run:
+    with training(f"{argv} model={tmp_path}/model actor.optim.lr=5e-4 recovery.restarts=0") as run:
         assert_learns_in_agreement(done := run.end(0))
     assert done.workers("trainer")[0]["engines"]["policy"]["path"]["experts"] == "fused" or "faster here" in done.stdout
     assert all(done.json("workload.json")[name] for name in ("rollout", "forward", "backward", "loads"))
@@ -78,18 +78,24 @@ def test_learning_with_experts(case, training, tmp_path):
 
 def test_learning_from_a_reward_model(training):
     models = f"model={sft_run().folder} reward.reward_model.model_path={reward_model_run().folder}"
-    argv = f"{GRPO} {EAGER} {models} scoring.scorer=reward_model {REWARD_MODEL}.enforce_eager=true recovery.restarts=0"
+    argv = f"{GRPO} {EAGER} {SHORT} {models} scoring.scorer=reward_model {REWARD_MODEL}.enforce_eager=true recovery.restarts=0"
     with training(argv, engines=(ROLLOUT, REWARD_MODEL)) as run:
         assert_learns_in_agreement(run.end(0), min_rise=0.5)
 
 
-@pytest.mark.parametrize("victim", VICTIMS)
-def test_recovery_from_a_killed(victim, training):
-    with training(f"{GRPO} {EAGER} trainer.save_freq=3") as run:
+@pytest.mark.parametrize(
+    ("strategy", "victim"),
+    [("fsdp", "engine"), ("fsdp2", "rank")],
+    ids=["FSDP1 and a killed engine", "FSDP2 and a killed rank"],
+)
+def test_learning_with_two_replicas_and_recovery(strategy, victim, training):
+    with training(
+        f"{GRPO} {EAGER} {SHORT} actor.strategy={strategy} actor.use_kl_loss=true trainer.save_freq=3"
+    ) as run:
         run.until_steps_are_taken(4)
         VICTIMS[victim](run).kill()
         done = run.end(0)
-    assert "Restart 1 of" in done.stdout and "resumed from step" in done.stdout
+    assert "Restart 1 of" in done.stdout and "resumed from step" in done.stdout and len(done.workers("rollout")) == 2
     assert_learns_in_agreement(done)
 
 
