@@ -78,7 +78,8 @@ def test_learning_with_experts_and_routing_replay(training, tmp_path):
 
 def test_learning_from_a_reward_model(training):
     models = f"model={sft_run().folder} reward.reward_model.model_path={reward_model_run().folder}"
-    argv = f"{GRPO} {EAGER} {SHORT} {models} scoring.scorer=reward_model {REWARD_MODEL}.enforce_eager=true recovery.restarts=0"
+    argv = f"{GRPO} {EAGER} {SHORT} {models} scoring.scorer=reward_model recovery.restarts=0"
+    argv += f" {REWARD_MODEL}.enforce_eager=true"
     with training(argv, engines=(ROLLOUT, REWARD_MODEL)) as run:
         assert_learns_in_agreement(run.end(0), min_rise=0.5)
 
