@@ -148,3 +148,10 @@ def test_a_recipe_leaves_speed_and_memory_to_the_plan_and_so_takes_long_response
     assert planned.problems == [] and planned.config.actor_rollout_ref.actor.use_dynamic_bsz
     assert [key for key in planned.given if re.search("micro_batch|max_token|memory_utilization|offload", key)] == []
     assert_verl_would_run(planned)
+
+
+@pytest.mark.parametrize("platform", INSTINCT_GIB)
+def test_the_reasoning_recipe_also_fits_responses_of_32768_tokens(platform):
+    argv = *offline("grpo_qwen3_reasoning"), "data.max_response_length=32768", f"platform={platform}"
+    planned = plan(*argv, nodes=[node("cpu")], dry=True)
+    assert planned.problems == [] and planned.memory.peak[0] < planned.memory.gpu_bytes

@@ -192,6 +192,11 @@ AGENT_FACTORY = declare(
     "verl creates an agent loop for each sample with Hydra, which takes milliseconds.",
     speeds_up=["quick_steps"],
 )
+GENERATE = declare(
+    "verl.workers.rollout.llm_server:LLMServerClient.generate",
+    "verl spreads a prompt's responses over the replicas, each of which then prefills and stores that prompt.",
+    speeds_up=["quick_steps"],
+)
 
 
 def registered_agents() -> list[str]:

@@ -21,6 +21,8 @@ MODELS = {
     | dict(zip(SIZES, (4096, 11008, 30, 32, 32, 102400, 4096), strict=True)),
     "SmolLM2-135M-Instruct": {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True}
     | dict(zip(SIZES, (576, 1536, 30, 9, 3, 49152, 8192), strict=True)),
+    "Qwen3-8B": {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "head_dim": 128}
+    | dict(zip(SIZES, (4096, 12288, 36, 32, 8, 151936, 40960), strict=True)),
     "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 128}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
     | dict(zip(SIZES, (2048, 6144, 48, 32, 4, 151936, 40960), strict=True)),

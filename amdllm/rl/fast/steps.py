@@ -21,6 +21,7 @@ from amdllm.patches.transformers import CHAT_TEMPLATE
 from amdllm.patches.verl_trainer import set_poll_interval
 from amdllm.patches.verl_workers import around_fetching, create_agent_loops_with
 from amdllm.rl.config import is_wanted
+from amdllm.rl.fast.affinity import keep_groups_together, may_keep_groups_together
 from amdllm.rl.fast.heap import freeze_heap
 
 MAX_CACHED_CHATS = 256  # A prompt's samples come one after the other.
@@ -108,6 +109,8 @@ def with_quick_steps(base: type) -> type:
         def fit(self, agents: Any) -> None:
             workers, units = getattr(agents, "agent_loop_workers", ()), storage_units()
             ray.get([worker.__ray_call__.remote(speed_up_agent) for worker in workers])
+            if may_keep_groups_together(self.config, len(self.llm_server_manager.server_handles)):
+                ray.get([worker.__ray_call__.remote(keep_groups_together) for worker in workers])
             ray.get([unit.__ray_call__.remote(cache_core_count) for unit in units])
             cache_core_count()
             ray.get([rank.__ray_call__.remote(speed_up_rank) for rank in self.actor_rollout_wg.workers])
