@@ -97,7 +97,7 @@ test-vllm-26.09: install-vllm
 test-vllm-26.11: install-26.11
 	$(call contract,.venv-26.11) tests/contract/compiled
 	TRITON_INTERPRET=1 $(call contract,.venv-26.11) tests/contract/interpreted
-	$(ON_26_11) tests/patches tests/kernels/test_compile_for_amd.py tests/rl/test_tuned_model.py
+	$(ON_26_11) tests/patches tests/kernels/test_compile_for_amd.py tests/rl/test_families.py tests/tuned_path
 
 test-sky: install-sky
 	PYTHONPATH=$(CURDIR)/.venv-sky $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/launching/contract tests/launching/contract
@@ -142,6 +142,7 @@ image-layer: BASE_USER ?= $(shell $(ENGINE) image inspect --format '{{.Config.Us
 
 docs: install
 	$(BIN)/python docs/write_keys.py
+	$(BIN)/python -m tests.support.families
 
 lock: install
 	{ echo '# The development environment, as written by `make lock`.'; \

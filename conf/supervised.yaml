@@ -7,10 +7,11 @@ read:
     actor_rollout_ref.model.path, data.train_files, data.val_files, trainer.nnodes, trainer.n_gpus_per_node,
     prepare.prompt_column, prepare.prompt_template, prepare.ignore_columns, prepare.encoding, run.accept_changes,
     fit.command, fit.batch_size, fit.max_tokens, fit.held_out,
-    fit.chat_template, fit.dry_run, fit.args, fit.model_args, tuned_path.enabled, tuned_path.fused_experts, tuning_run,
+    fit.chat_template, fit.dry_run, fit.args, fit.model_args, tuning_run,
+    tuned_path.enabled, tuned_path.packed_attention, tuned_path.fused_experts,
   ]
-  sft: [prepare.answer_column, prepare.choice_answers, data.apply_chat_template_kwargs]
-  reward_model: [prepare.chosen_column, prepare.rejected_column, fit.centering]
+  sft: [prepare.answer_column, prepare.choice_answers, data.apply_chat_template_kwargs, tuned_path.fused_head]
+  reward_model: [prepare.chosen_column, prepare.rejected_column, fit.centering, tuned_path.shared_prompts]
 
 # verl's keys that these commands do not read, and the key to suggest for each.
 instead:

@@ -56,12 +56,6 @@ def test_every_scorer_is_documented():
     assert undocumented(NAMES, DOCS / "data-and-rewards.md") == []
 
 
-def test_every_architecture_of_the_tuned_path_is_documented():
-    from amdllm.rl.fast.model import ARCHITECTURES
-
-    assert undocumented(ARCHITECTURES, DOCS / "training.md") == []
-
-
 def test_the_architecture_page_names_every_package():
     packages = [f"{path.parent.name}/" for path in REPOSITORY.glob("amdllm/*/__init__.py")]
     assert undocumented(packages, DOCS / "architecture.md") == []

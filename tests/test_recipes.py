@@ -46,6 +46,7 @@ def assert_verl_would_run(planned):
             validate_verl_config(config)
     omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     model = CONFIG if planned.model == "builtin:tiny" else json.loads(Path(planned.model, "config.json").read_text())
+    model |= model.get("text_config", {})
     for staged in planned.models.values():
         model = model | staged.changes
     assert broken_rules(config, model, planned.datasets[0].rows) == []

@@ -43,5 +43,5 @@ def cache_root() -> Path:
 @cache
 def _own_code() -> list[Any]:
     """Stamps of the code that computes the results, so that an upgrade invalidates them."""
-    package = Path(__file__).parents[1]
-    return [stamp(path) for part in ("data", "models", "rewards") for path in sorted((package / part).glob("*.py"))]
+    package, parts = Path(__file__).parents[1], ("data", "models", "rewards", "tuned_path")
+    return [stamp(path) for part in parts for path in sorted((package / part).glob("*.py"))]

@@ -20,7 +20,7 @@ from amdllm.data.records import PROBLEM_OPTIONS, DataError, MissingFileError, Re
 from amdllm.data.sources import BUILTIN, RowSource
 from amdllm.data.survey import PromptSettings, Survey, survey
 from amdllm.models.chat import Chat
-from amdllm.models.plan import CONTEXT, context_limit, length_key
+from amdllm.models.plan import CONTEXT, context_limit, length_key, read_image_grid
 from amdllm.models.size import ModelSize
 from amdllm.models.tokenizer import BrokenTokenizerError
 
@@ -47,6 +47,10 @@ class DatasetPlan:
         return sum(self.surveys[name].rows for name in self.names) - self.dropped
 
     @property
+    def has_media(self) -> bool:
+        return any(found.media for found in self.surveys.values())
+
+    @property
     def digest(self) -> str:
         """A hash of the surveyed rows."""
         return hashlib.sha256("".join(self.surveys[name].digest for name in self.names).encode()).hexdigest()[:16]
@@ -69,10 +73,10 @@ def plan_datasets(
     if not validates and (draft[VALIDATION] in ("builtin:gsm8k-test", None) or not draft.is_given(VALIDATION)):
         draft.replace(VALIDATION, f"${{{TRAIN}}}", "verl opens a validation set even when it never validates.")
         del keys[VALIDATION]
-    datasets = []
+    datasets, image_grid = [], read_image_grid(draft) if size and size.tower else None
     for key, split in keys.items():
         max_tokens = draft[_limit_key(draft)]  # Read for each key, since a suggested override may have raised it.
-        prompting = PromptSettings(chat, max_tokens, str(draft[AGENT]), tools)
+        prompting = PromptSettings(chat, max_tokens, str(draft[AGENT]), tools, image_grid)
         reading = replace(reading_of(draft, key, PROBLEM_OPTIONS, chat), needs_ground_truth=needs_ground_truth)
         dataset = _survey_sources(draft, DatasetPlan(key, reading), prompting, reach)
         _check_overlong(draft, dataset, size.positions if size else None)
@@ -203,7 +207,7 @@ def _stage(draft: Draft, dataset: DatasetPlan, target: Path) -> None:
 
 def _check_media(draft: Draft, dataset: DatasetPlan, size: ModelSize | None) -> None:
     media = {column: place for found in dataset.surveys.values() for column, place in found.media.items()}
-    if size and not size.has_tower and (place := media.get(column := dataset.reading.image_key)):
+    if size and not size.tower and (place := media.get(column := dataset.reading.image_key)):
         message = f"{place} has images, and the model reads only text."
         fix = f"use a vision-language model, or remove the column, as prepare.ignore_columns=[{column},image] does"
         draft.problems.append(error(message, dataset.key, "model", fix=fix))

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from amdllm.data.images import added_tokens, with_image_parts
 from amdllm.data.prompts import markers
-from amdllm.data.records import DataError, Record, RewardInput
+from amdllm.data.records import DataError, Reading, Record, RewardInput
 from amdllm.data.sources import RowSource
 from amdllm.models.chat import Chat, TemplateFailure
+from amdllm.models.images import ImageGrid
 
 SAMPLES_PER_DATA_SOURCE, MAX_SAMPLED_SOURCES = 3, 1000
 SINGLE_TURN = "single_turn_agent"
@@ -24,6 +26,7 @@ class PromptSettings:
     max_tokens: int
     default_agent: str = SINGLE_TURN
     tools: Sequence[Mapping[str, Any]] = ()  # Tool schemas. Every agent loop but the single-turn one shows them.
+    image_grid: ImageGrid | None = None
 
     def tools_of(self, row: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         if not self.tools or (row.get("agent_name") or self.default_agent) == SINGLE_TURN:
@@ -64,7 +67,7 @@ def survey(source: RowSource, prompting: PromptSettings) -> Survey:
             found.media = dict.fromkeys(media, row.place) | found.media
             _add_sample(found.samples, row)
         if prompting.chat:
-            _count_overlong(found, batch, reading.prompt_key, prompting.chat, prompting)
+            _count_overlong(found, batch, reading, prompting.chat, prompting)
     found.digest, found.notes, found.plain_sources = digest.hexdigest(), list(source.notes), source.plain_sources
     found.is_verls = source.is_verls and not has_json(source.files[0])
     if found.is_verls:
@@ -90,21 +93,26 @@ def _add_sample(samples: dict[str, list[RewardInput]], row: Record) -> None:
         samples.setdefault(name, []).append(RewardInput(row.place, name, truth, extra_info))
 
 
-def _count_overlong(found: Survey, batch: list[Record], prompt_key: str, chat: Chat, prompting: PromptSettings) -> None:
+def _count_overlong(
+    found: Survey, batch: list[Record], reading: Reading, chat: Chat, prompting: PromptSettings
+) -> None:
     to_tokenize = []
     for row in batch:
         variables = {"tools": tools} if (tools := prompting.tools_of(row.fields)) else {}
+        messages, grid = row.fields[reading.prompt_key], prompting.image_grid
+        images = row.fields.get(reading.image_key) if grid else None
         try:
-            text = chat.render(row.fields[prompt_key], True, **variables)
-            chat.require_every_message(row.fields[prompt_key], True, 0, **variables)
+            text = chat.render(with_image_parts(messages) if images else messages, True, **variables)
+            chat.require_every_message(messages, True, 0, **variables)
         except TemplateFailure as cause:
             raise DataError(row.place, f"is refused by the model's chat template: {str(cause).rstrip('.')}") from None
+        of_images = added_tokens(images, grid, row.place) if images and grid else 0
         # ASCII text has at most one token per character, and one more after each special token.
-        if not text.isascii() or len(text) + text.count(">") + 1 > prompting.max_tokens:
-            to_tokenize.append((row.place, text))
-    for (place, _), tokens in zip(
-        to_tokenize, chat.tokenizer.count_tokens([text for _, text in to_tokenize]), strict=True
-    ):
+        if not text.isascii() or len(text) + text.count(">") + 1 + of_images > prompting.max_tokens:
+            to_tokenize.append((row.place, text, of_images))
+    counts = chat.tokenizer.count_tokens([text for _, text, _ in to_tokenize])
+    for (place, _, of_images), of_text in zip(to_tokenize, counts, strict=True):
+        tokens = of_text + of_images
         if tokens > prompting.max_tokens:
             found.overlong += 1
             found.longest = max(found.longest, (tokens, place))

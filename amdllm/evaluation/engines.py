@@ -45,13 +45,11 @@ def generate(
 def _with_transformers(
     model: Model, requests: Sequence[SamplingRequest], sampling: Sampling, progress: Progress
 ) -> list[Generation]:
-    from transformers import AutoModelForCausalLM
-
     from amdllm.generation import engine
+    from amdllm.models.loading import load_generator
 
     # Most CPUs emulate bfloat16.
-    options = {"dtype": "float32", "trust_remote_code": model.spec.trusts_code, "output_loading_info": True}
-    loaded, found = AutoModelForCausalLM.from_pretrained(model.folder, **options)
+    loaded, found = load_generator(model.folder, model.spec.trusts_code, dtype="float32", output_loading_info=True)
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"{len(missing)} of its tensors are missing, such as {missing[0]}.")
     stops, responses = engine.stop_token_ids(loaded, model.tokenizer()), dict[int, Generation]()

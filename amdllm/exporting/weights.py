@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from amdllm.core.planning.draft import MODEL
+from amdllm.core.planning.draft import MODEL, POLICY_PATH
 from amdllm.core.problems import first_line, refusal
 from amdllm.core.runs.checkpoints import COMPLETE
 from amdllm.exporting.plan import TrainedRun, WeightSource
 from amdllm.models.folders import WEIGHT_SUFFIXES
+from amdllm.models.plan import copy_processor_files
 from amdllm.patches.transformers import forget_weight_conversions
 
 
@@ -32,6 +33,8 @@ def write_model(run: TrainedRun, source: WeightSource, dtype: str, target: Path)
         is_weights = path.suffix in (*WEIGHT_SUFFIXES, ".pth") or path.name.endswith(".index.json")
         if path.name not in ("config.json", "trainer_state.json", COMPLETE) and not is_weights:
             (shutil.copytree if path.is_dir() else shutil.copyfile)(path, target / path.name)
+    if hasattr(model.config, "vision_config") and (start := run.config.get(POLICY_PATH)):
+        copy_processor_files(start, target)
 
 
 def _load(source: WeightSource, config_folder: Path, dtype: str, trusts_code: bool) -> Any:

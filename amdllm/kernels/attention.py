@@ -1,7 +1,7 @@
 """Causal attention over sequences packed end to end.
 
 Every back end takes queries as [tokens, heads, width], keys and values with those heads or a divisor of them, and
-returns the shape of the queries.
+returns the shape of the queries. A head's sink is one more score in each softmax, whose value is zero.
 """
 
 import inspect
@@ -10,33 +10,37 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import embedding, scaled_dot_product_attention
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 
 VARLEN_HAS_GQA_FLAG = "enable_gqa" in inspect.signature(varlen_attn).parameters  # Torch 2.11 leaves it to the kernel.
+MAX_FLASH_WIDTH = 256  # Layers with wider heads, such as Gemma 4's global ones, use SDPA.
+SINK_WIDTH = 8  # SDPA's fast kernels need a multiple of this.
 
 
 @dataclass(frozen=True)
 class Packing:
     """The layout of packed sequences. A sequence's keys are its own tokens, after those of its prefix if it has one."""
 
+    lengths: tuple[int, ...]
     offsets: Tensor  # int32: where each sequence starts, then where the last one ends.
-    longest: int
     key_offsets: Tensor
     max_keys: int
     key_tokens: Tensor | None = None
+    prefixes: tuple[int | None, ...] = ()
 
     @classmethod
     def of(cls, offsets: Tensor) -> "Packing":
-        offsets, longest = offsets.int(), int(offsets.diff().max())
-        return cls(offsets, longest, offsets, longest)
+        offsets, lengths = offsets.int(), tuple(offsets.diff().tolist())
+        return cls(lengths, offsets, offsets, max(lengths))
 
     @classmethod
     def with_prefixes(cls, lengths: Sequence[int], prefixes: Sequence[int | None], device: torch.device) -> "Packing":
-        """Pack sequences that share prefixes. `prefixes[i]` is the index of the sequence that i continues."""
+        """Pack sequences that share prefixes. `prefixes[i]` is the earlier sequence that i continues."""
         offsets = [0, *accumulate(lengths)]
         own = torch.arange(offsets[-1]).split(list(lengths))
         keys = [
@@ -45,7 +49,12 @@ class Packing:
         ]
         as_offsets = partial(torch.tensor, dtype=torch.int32, device=device)
         key_offsets = as_offsets([0, *accumulate(map(len, keys))])
-        return cls(as_offsets(offsets), max(lengths), key_offsets, max(map(len, keys)), torch.cat(keys).to(device))
+        key_tokens = torch.cat(keys).to(device)
+        return cls(tuple(lengths), as_offsets(offsets), key_offsets, max(map(len, keys)), key_tokens, tuple(prefixes))
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
 
     @property
     def bounds(self) -> tuple[Tensor, Tensor, int, int]:
@@ -59,8 +68,22 @@ class Packing:
         return [embedding(self.key_tokens, tensor.flatten(1)).unflatten(1, tensor.shape[1:]) for tensor in tensors]
 
 
-# Query, key, value, packing, softmax scale, and the sliding window, which counts the token itself.
-Attention = Callable[[Tensor, Tensor, Tensor, Packing, float, int | None], Tensor]
+class Attention(Protocol):
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        packing: Packing,
+        scale: float,
+        window: int | None,  # It counts the token itself.
+        sinks: Tensor | None = None,
+    ) -> Tensor: ...
+
+
+# From query, key, value, packing, scale and window to the output. If the last argument is true, it comes in a tuple
+# with each softmax's log-sum-exp, as [heads, tokens].
+FlashKernel = Callable[[Tensor, Tensor, Tensor, Packing, float, int | None, bool], Any]
 
 
 def backends_for(device: torch.device) -> dict[str, Attention]:
@@ -68,14 +91,22 @@ def backends_for(device: torch.device) -> dict[str, Attention]:
     backends: dict[str, Attention] = {}
     if device.type != "cpu":
         if find_spec("flash_attn"):
-            backends["flash-attn"] = _flash_attn
-        backends["PyTorch varlen"] = partial(_torch_varlen, uses_gqa=True)
-        backends["PyTorch varlen with repeated heads"] = partial(_torch_varlen, uses_gqa=False)
-    return backends | {"PyTorch SDPA": _padded_sdpa}
+            backends["flash-attn"] = partial(flash_attention, _flash_attn)
+        backends["PyTorch varlen"] = partial(flash_attention, partial(_torch_varlen, uses_gqa=True))
+        backends["PyTorch varlen with repeated heads"] = partial(
+            flash_attention, partial(_torch_varlen, uses_gqa=False)
+        )
+    return backends | {"PyTorch SDPA": padded_sdpa}
 
 
 def reference_attention(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     key, value = _repeat_kv_heads(query, *packing.for_each_sequence(key, value))
     lengths, key_counts = packing.offsets.diff().tolist(), packing.key_offsets.diff().tolist()
@@ -84,53 +115,100 @@ def reference_attention(
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * scale
         positions = torch.arange(len(keys) - len(queries), len(keys), device=query.device)
         scores = scores.masked_fill(~_visible(positions, len(keys), window), -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], -1)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(keys)], values))
     return torch.cat(outputs)
 
 
-def _flash_attn(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None
+def flash_attention(
+    kernel: FlashKernel,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
+    if query.shape[-1] > MAX_FLASH_WIDTH:
+        return padded_sdpa(query, key, value, packing, scale, window, sinks)
+    key, value = packing.for_each_sequence(key, value)
+    if sinks is None:
+        return kernel(query, key, value, packing, scale, window, False)
+    output, log_sum = kernel(query, key, value, packing, scale, window, True)[:2]
+    log_sum = log_sum.detach().T
+    if torch.is_grad_enabled():
+        # The kernels do not differentiate the log-sum-exp. Its gradient is that of the mean score under fixed weights.
+        mean_keys = kernel(query.detach(), key.detach(), key, packing, scale, window, False)
+        mean_score = scale * (query * mean_keys).sum(-1, dtype=log_sum.dtype)
+        log_sum = log_sum + (mean_score - mean_score.detach())
+    return output * (log_sum - sinks).sigmoid().to(output.dtype)[..., None]
+
+
+def _flash_attn(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None, with_log_sum: bool
+) -> Any:
     from flash_attn import flash_attn_varlen_func
 
-    key, value = packing.for_each_sequence(key, value)
     options = {"softmax_scale": scale, "causal": True, "window_size": (window - 1, 0) if window else (-1, -1)}
-    return flash_attn_varlen_func(query, key, value, *packing.bounds, **options)
+    return flash_attn_varlen_func(query, key, value, *packing.bounds, **options, return_attn_probs=with_log_sum)
 
 
 def _torch_varlen(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None, uses_gqa: bool
-) -> Tensor:
-    key, value = packing.for_each_sequence(key, value)
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    scale: float,
+    window: int | None,
+    with_log_sum: bool,
+    uses_gqa: bool,
+) -> Any:
     options: dict = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
     if not uses_gqa:
         key, value = _repeat_kv_heads(query, key, value)
     elif VARLEN_HAS_GQA_FLAG:
         options["enable_gqa"] = True
-    output = varlen_attn(query, key, value, *packing.bounds, **options)
-    assert isinstance(output, Tensor), "no auxiliary output was requested"
-    return output
+    return varlen_attn(query, key, value, *packing.bounds, **options, return_aux=AuxRequest(lse=with_log_sum))
 
 
-def _padded_sdpa(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float, window: int | None
+def padded_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Pad on the right, where a causal mask hides the padding, for this one operation only."""
     lengths, key_counts = packing.offsets.diff()[:, None], packing.key_offsets.diff()[:, None]
     columns = torch.arange(packing.max_keys, device=query.device)
-    rows = columns[: packing.longest]
+    rows, width = columns[: packing.longest], query.shape[-1]
 
-    def pad(packed: Tensor, real: Tensor) -> Tensor:
+    def padded(packed: Tensor, real: Tensor) -> Tensor:
         return packed.new_zeros(*real.shape, *packed.shape[1:]).index_put((real,), packed).transpose(1, 2)
 
     key, value = _repeat_kv_heads(query, *packing.for_each_sequence(key, value))
-    padded = pad(query, rows < lengths), pad(key, columns < key_counts), pad(value, columns < key_counts)
+    query, key, value = padded(query, rows < lengths), *(padded(each, columns < key_counts) for each in (key, value))
     mask = None
-    if window or packing.key_tokens is not None:
+    if window or packing.key_tokens is not None or sinks is not None:
         positions = (rows + key_counts - lengths).clamp(max=packing.max_keys - 1)
         mask = _visible(positions, packing.max_keys, window)[:, None]
-    output = scaled_dot_product_attention(*padded, attn_mask=mask, is_causal=mask is None, scale=scale)
-    return output.transpose(1, 2)[rows < lengths]
+        if sinks is not None:
+            query, key, value = _with_sink_key(query, key, value, sinks / scale)
+            mask = pad(mask, (0, 1), value=True)
+    output = scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale)
+    return output.transpose(1, 2)[rows < lengths][..., :width]
+
+
+def _with_sink_key(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Add a last key whose product with each of a head's queries is given, by widening the heads."""
+    shares = (products / SINK_WIDTH).to(query.dtype)[:, None, None].expand(*query.shape[:-1], SINK_WIDTH)
+    key, value = (pad(each, (0, SINK_WIDTH, 0, 1)) for each in (key, value))
+    key[..., -1, -SINK_WIDTH:] = 1
+    return torch.cat([query, shares], -1), key, value
 
 
 def _repeat_kv_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

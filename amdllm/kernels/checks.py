@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amdllm.kernels import layers
+from amdllm.kernels import gated_delta, layers
 from amdllm.kernels.attention import Attention, Packing, reference_attention
 from amdllm.kernels.experts import fused_experts, reference_experts
 from amdllm.kernels.experts_tiles import Tiles
@@ -26,17 +26,17 @@ class MismatchError(ArithmeticError):
     pass
 
 
-def check_head(passes: Passes, width: int, dtype: torch.dtype, device: torch.device) -> None:
+def check_head(passes: Passes, width: int, dtype: torch.dtype, device: torch.device, cap: float = 0.0) -> None:
     tokens, vocabulary = 37, 5000  # With the slices below: several blocks in a slice, and a ragged last one.
     passes = replace(passes, slice_elements=tokens * 2304)
     random = torch.Generator().manual_seed(0)
     hidden = torch.randn(tokens, width, generator=random)
-    weight = torch.randn(vocabulary, width, generator=random) * width**-0.5
+    weight = torch.randn(vocabulary, width, generator=random) * width**-0.5 * (cap / 4 if cap else 1)
     labels = torch.randint(vocabulary, (tokens,), generator=random).to(device)
-    scale = (1 + torch.rand(tokens, generator=random)).to(device)
+    scale = (1 + torch.rand(tokens, generator=random)).to(device) / (cap / 4 if cap else 1)
     _require_agreement(
-        lambda *inputs: fused_head(inputs[0], inputs[1], labels, scale, passes),
-        lambda *inputs: reference_head(inputs[0], inputs[1], labels, scale),
+        lambda *inputs: fused_head(inputs[0], inputs[1], labels, scale, passes, cap),
+        lambda *inputs: reference_head(inputs[0], inputs[1], labels, scale, cap),
         [hidden.to(device, dtype), weight.to(device, dtype)],
     )
 
@@ -50,11 +50,16 @@ def check_attention(
     dtype: torch.dtype,
     device: torch.device,
     with_prefixes: bool = False,
+    with_sinks: bool = False,
 ) -> None:
-    packing = Packing.of(torch.tensor([0, 1, 40, 190, 200], device=device))
+    packing = _short_sequences(device, with_prefixes)
+    _check_packing(attention, packing, heads, kv_heads, width, 5 if sliding else None, dtype, with_sinks)
+
+
+def _short_sequences(device: torch.device, with_prefixes: bool) -> Packing:
     if with_prefixes:
-        packing = Packing.with_prefixes([140, 3, 1, 39, 10, 7], [None, None, 0, 0, 1, None], device)
-    _check_packing(attention, packing, heads, kv_heads, width, 5 if sliding else None, dtype)
+        return Packing.with_prefixes([140, 3, 1, 39, 10, 7], [None, None, 0, 0, 1, None], device)
+    return Packing.of(torch.tensor([0, 1, 40, 190, 200], device=device))
 
 
 def check_long_attention(
@@ -64,12 +69,13 @@ def check_long_attention(
     dtype: torch.dtype,
     device: torch.device,
     with_prefixes: bool = False,
+    with_sinks: bool = False,
 ) -> None:
     """Long sequences take other kernels, with many blocks of keys. Two heads keep the reference's scores small."""
     packing = Packing.of(torch.tensor([0, 3000, 3500], device=device))
     if with_prefixes:
         packing = Packing.with_prefixes([1500, 1700, 300], [None, 0, 0], device)
-    _check_packing(attention, packing, 2, 1, width, 1000 if sliding else None, dtype)
+    _check_packing(attention, packing, 2, 1, width, 1000 if sliding else None, dtype, with_sinks)
 
 
 def _check_packing(
@@ -80,15 +86,47 @@ def _check_packing(
     width: int,
     window: int | None,
     dtype: torch.dtype,
+    with_sinks: bool,
 ) -> None:
     tokens, device = int(packing.offsets[-1]), packing.offsets.device
-    inputs = _random_tensors([(tokens, count, width) for count in (heads, kv_heads, kv_heads)], dtype, device)
+    shapes: list[tuple[int, ...]] = [(tokens, count, width) for count in (heads, kv_heads, kv_heads)]
+    inputs = _random_tensors(shapes + [(heads,)] * with_sinks, dtype, device)
 
     def bind(function: Callable[..., Tensor], window: int | None) -> Operation:
-        return lambda *inputs: [function(*inputs, packing, 0.7 * width**-0.5, window)]
+        return lambda *inputs: [function(*inputs[:3], packing, 0.7 * width**-0.5, window, *inputs[3:])]
 
     for each in dict.fromkeys([None, window]):
         _require_agreement(bind(attention, each), bind(reference_attention, each), inputs)
+
+
+def check_convolution(
+    convolution: gated_delta.Convolution, taps: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    packing = _short_sequences(device, with_prefixes=True)
+
+    def bind(function: gated_delta.Convolution) -> Operation:
+        return lambda inputs, weight: [gated_delta.convolve(function, inputs, weight, packing)]
+
+    inputs = _random_tensors([(sum(packing.lengths), 208), (208, taps)], dtype, device)
+    _require_agreement(bind(convolution), bind(gated_delta.plain_convolution), inputs)
+
+
+def check_rule(rule: gated_delta.Rule, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> None:
+    """`shape` is the state's. The library's kernels are built for one, so the check must use the model's."""
+    packing = _short_sequences(device, with_prefixes=True)
+
+    def bind(function: gated_delta.Rule) -> Operation:
+        return lambda *inputs: [gated_delta.recur(function, inputs, packing)]
+
+    inputs = rule_inputs(sum(packing.lengths), shape, dtype, device)
+    _require_agreement(bind(rule), bind(gated_delta.reference_rule), inputs)
+
+
+def rule_inputs(tokens: int, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    heads, key_width, value_width = shape
+    shapes = [(tokens, heads, width) for width in (key_width, key_width, value_width)], [(tokens, heads)] * 2
+    *vectors, decay, rate = _random_tensors([*shapes[0], *shapes[1]], dtype, device)
+    return [*vectors, -0.05 * decay.float().abs(), rate.sigmoid()]
 
 
 def check_norm(hidden: int, dtype: torch.dtype, device: torch.device) -> None:

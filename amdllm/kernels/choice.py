@@ -54,7 +54,7 @@ class Chooser:
             check()
         except Exception as error:  # A missing build, a compiler error and a wrong result all mean the same here.
             failure = f"{type(error).__name__}: {first_line(error)}"
-        for rank, each in enumerate(_from_every_rank(failure)):
+        for rank, each in enumerate(from_every_rank(failure)):
             if each:
                 self.notices.append(f"{name} failed its check on rank {rank} and is not used ({each}).")
                 return False
@@ -68,7 +68,7 @@ class Chooser:
         )
         if device.type != "cpu":
             torch.cuda.empty_cache()  # vLLM sizes its KV cache from the memory that is free.
-        by_rank = _from_every_rank(own)
+        by_rank = from_every_rank(own)
         return {name: max(seconds[name] for seconds in by_rank) for name in names}
 
 
@@ -76,10 +76,15 @@ def _describe_stack(device: torch.device) -> tuple[Any, ...]:
     """All that a timing depends on besides the sizes: the GPU, the libraries and the kernels' source."""
     gpu = device.type if device.type == "cpu" else torch.cuda.get_device_name(device)
     sources = sorted(Path(kernels.__file__).parent.glob("*.py"))
-    return gpu, torch.__version__, *map(package_version, ("triton", "flash_attn", "transformers")), *map(stamp, sources)
+    return (
+        gpu,
+        torch.__version__,
+        *map(package_version, ("triton", "flash_attn", "fla", "transformers")),
+        *map(stamp, sources),
+    )
 
 
-def _from_every_rank(value: Any) -> list[Any]:
+def from_every_rank(value: Any) -> list[Any]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from amdllm.kernels import checks, layers
+from amdllm.kernels import checks, gated_delta, layers
 from amdllm.kernels.attention import Attention, Packing, backends_for
 from amdllm.kernels.experts import fused_experts
 from amdllm.kernels.experts_tiles import Tiles, nearest_tiles
 from amdllm.kernels.head import Passes, fused_head, passes_for, pytorch_passes
+from amdllm.models.size import GatedDelta, model_size
 
 PLAIN = "PyTorch"
 ROUNDS, MAX_ROUNDS = 5, 25
@@ -48,18 +49,19 @@ class Sizes:
     sliding: bool
     dtype: torch.dtype
     device: torch.device
+    has_sinks: bool = False
+    logit_cap: float = 0.0
 
     @classmethod
     def of(cls, config: Any, dtype: torch.dtype, device: torch.device) -> Self:
-        """From a transformers config. One that lacks a size gets 0, and never times the operations that need it."""
-
-        def size(name: str) -> int:
-            return getattr(config, name, None) or 0
-
-        hidden, heads = size("hidden_size"), size("num_attention_heads")
-        width, is_sliding = size("head_dim") or hidden // max(heads, 1), bool(size("sliding_window"))
-        inner, kv_heads = size("intermediate_size"), size("num_key_value_heads")
-        return cls(hidden, inner, heads, kv_heads, width, size("vocab_size"), is_sliding, dtype, device)
+        """From a transformers config. If its sizes cannot be read they are 0, and only the optimizer can be timed."""
+        try:
+            size = model_size(config.to_dict())
+        except LookupError:
+            return cls(0, 0, 0, 0, 0, 0, False, dtype, device)
+        widths = size.hidden, size.dense_width, size.heads, size.kv_heads, size.query_width // size.heads
+        is_sliding = bool(getattr(config.get_text_config(), "sliding_window", None))
+        return cls(*widths, size.vocabulary, is_sliding, dtype, device)
 
     def random(self, *shape: int) -> Tensor:
         """A tensor for a timing. It leaves the global generator alone, which training depends on."""
@@ -88,10 +90,36 @@ def attention_contenders(sizes: Sizes) -> list[Contender]:
 
 
 def check_attention_at(sizes: Sizes, attention: Attention, with_prefixes: bool = False) -> None:
-    settings = sizes.width, sizes.sliding, sizes.dtype, sizes.device, with_prefixes
+    settings = sizes.width, sizes.sliding, sizes.dtype, sizes.device, with_prefixes, sizes.has_sinks
     checks.check_attention(attention, sizes.heads, sizes.kv_heads, *settings)
     if sizes.device.type != "cpu":  # Where the long check would take seconds.
         checks.check_long_attention(attention, *settings)
+
+
+def convolution_contenders(sizes: Sizes, layer: GatedDelta) -> list[Contender]:
+    def prepare(convolution: gated_delta.Convolution) -> Call:
+        packing = Packing.of(torch.tensor([0, *accumulate(SEQUENCE_TOKENS)], device=sizes.device))
+        inputs = sizes.random(sum(SEQUENCE_TOKENS), layer.channels), sizes.random(layer.channels, layer.taps)
+        return _with_backward(partial(gated_delta.convolve, convolution, packing=packing), *inputs)
+
+    settings = layer.taps, sizes.dtype, sizes.device
+    return [
+        Contender(name, partial(prepare, each), partial(checks.check_convolution, each, *settings))
+        for name, each in gated_delta.convolutions_for(sizes.device).items()
+    ]
+
+
+def rule_contenders(sizes: Sizes, layer: GatedDelta) -> list[Contender]:
+    settings, lengths = (layer.state_shape, sizes.dtype, sizes.device), SEQUENCE_TOKENS[-4:]
+
+    def prepare(rule: gated_delta.Rule) -> Call:
+        inputs = checks.rule_inputs(sum(lengths), *settings)
+        return _with_backward(lambda *inputs: rule(inputs, lengths, None)[0], *inputs)
+
+    return [
+        Contender(name, partial(prepare, each), partial(checks.check_rule, each, *settings))
+        for name, each in gated_delta.rules_for(sizes.device).items()
+    ]
 
 
 def head_passes(device: torch.device) -> dict[str, Callable[[], Passes]]:
@@ -108,10 +136,10 @@ def head_contenders(sizes: Sizes) -> list[Contender]:
         labels = torch.arange(HEAD_TOKENS, device=sizes.device) % len(weight)
         head = partial(fused_head, labels=labels, scale=torch.full_like(labels, 0.02, dtype=torch.float32))
         hidden = sizes.random(HEAD_TOKENS, sizes.hidden)
-        return _with_backward(lambda *inputs: head(*inputs, passes=passes())[0], hidden, weight)
+        return _with_backward(lambda *inputs: head(*inputs, passes=passes(), cap=sizes.logit_cap)[0], hidden, weight)
 
     def check(passes: Callable[[], Passes]) -> None:
-        checks.check_head(passes(), sizes.hidden, sizes.dtype, sizes.device)
+        checks.check_head(passes(), sizes.hidden, sizes.dtype, sizes.device, sizes.logit_cap)
 
     return [
         Contender(name, partial(prepare, passes), partial(check, passes))

@@ -21,22 +21,27 @@ LOWEST_LOGIT = -1e30  # Finite, so that zero times it is zero.
 class Passes:
     """The two passes over a slice of logits, and how many logits to give them at a time."""
 
-    accumulate: Callable[[Tensor, Tensor, Tensor, Tensor], None]
-    differentiate: Callable[[Tensor, Tensor, Tensor, Tensor], None]
+    accumulate: Callable[[Tensor, Tensor, Tensor, Tensor, float], None]
+    differentiate: Callable[[Tensor, Tensor, Tensor, Tensor, float], None]
     slice_elements: int
 
 
-def fused_head(hidden: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, passes: Passes) -> tuple[Tensor, Tensor]:
+def fused_head(
+    hidden: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, passes: Passes, cap: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """Log-probability of each label and entropy of each token under softmax(scale * hidden @ weight.T), in float32.
 
     `hidden` is [tokens, width] and `weight` [vocabulary, width]; `labels` and `scale` have one entry per token.
+    With a `cap`, each logit becomes cap * tanh(logit / cap) before it is scaled.
     """
     with torch.autocast(hidden.device.type, enabled=False):
-        return _FusedHead.apply(hidden.to(weight.dtype), weight, labels, scale.float().contiguous(), passes)
+        return _FusedHead.apply(hidden.to(weight.dtype), weight, labels, scale.float().contiguous(), passes, cap)
 
 
-def reference_head(hidden: Tensor, weight: Tensor, labels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    log_probs = (hidden @ weight.T * scale[:, None]).log_softmax(-1)
+def reference_head(
+    hidden: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, cap: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    log_probs = (_capped(hidden @ weight.T, cap) * scale[:, None]).log_softmax(-1)
     return log_probs.gather(-1, labels[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
 
 
@@ -56,16 +61,16 @@ def passes_for(device: torch.device) -> Passes:
 class _FusedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, passes: Passes
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, scale: Tensor, passes: Passes, cap: float
     ) -> tuple[Tensor, Tensor]:
         state = scale.new_zeros(4, len(hidden))
         peak, mass, moment, chosen = state
         peak.fill_(LOWEST_LOGIT)
         for rows in _slices(len(hidden), len(weight), passes.slice_elements):
-            passes.accumulate(hidden @ weight[rows].T, labels - rows.start, scale, state)
+            passes.accumulate(hidden @ weight[rows].T, labels - rows.start, scale, state, cap)
         log_mass = mass.log()
         entropy = log_mass - moment / mass
-        ctx.passes = passes
+        ctx.passes, ctx.cap = passes, cap
         ctx.save_for_backward(hidden, weight, labels, scale, peak + log_mass, entropy)
         return chosen - peak - log_mass, entropy
 
@@ -77,12 +82,12 @@ class _FusedHead(torch.autograd.Function):
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for rows in _slices(len(hidden), len(weight), ctx.passes.slice_elements):
             logits = hidden @ weight[rows].T
-            ctx.passes.differentiate(logits, labels - rows.start, scale, state)
+            ctx.passes.differentiate(logits, labels - rows.start, scale, state, ctx.cap)
             d_hidden += logits @ weight[rows]
             if d_weight is not None:
                 torch.mm(logits.T, hidden, out=d_weight[rows])
             del logits  # Or the next slice is made while this one is still held.
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
 
 
 def _slices(tokens: int, vocabulary: int, elements: int) -> Iterator[slice]:
@@ -90,10 +95,10 @@ def _slices(tokens: int, vocabulary: int, elements: int) -> Iterator[slice]:
     return (slice(start, start + width) for start in range(0, vocabulary, width))
 
 
-def _accumulate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor) -> None:
+def _accumulate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor, cap: float) -> None:
     """Fold a slice into `state`: the highest logit, the sums of e**x and x * e**x below it, and the label's logit."""
     peak, mass, moment, chosen = state
-    scaled = logits.float() * scale[:, None]
+    scaled = _capped(logits.float(), cap) * scale[:, None]
     chosen += (scaled * _is_label(logits, labels)).sum(-1)
     new_peak = torch.maximum(peak, scaled.amax(-1))
     shift, below = peak - new_peak, scaled - new_peak[:, None]
@@ -103,14 +108,21 @@ def _accumulate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor) ->
     peak.copy_(new_peak)
 
 
-def _differentiate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor) -> None:
+def _differentiate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor, cap: float) -> None:
     """Overwrite a slice of logits with their gradient."""
     log_total, entropy, d_log_prob, d_entropy = state[:, :, None]
-    log_probs = logits.float() * scale[:, None] - log_total
+    capped = _capped(logits.float(), cap)
+    log_probs = capped * scale[:, None] - log_total
     gradient = d_log_prob * _is_label(logits, labels) - log_probs.exp() * (
         d_log_prob + d_entropy * (log_probs + entropy)
     )
+    if cap:
+        gradient *= 1 - (capped / cap).square()
     logits.copy_(gradient * scale[:, None])
+
+
+def _capped(logits: Tensor, cap: float) -> Tensor:
+    return cap * (logits / cap).tanh() if cap else logits
 
 
 def _is_label(logits: Tensor, labels: Tensor) -> Tensor:

@@ -11,15 +11,15 @@ BLOCK = 2048
 NUM_WARPS = 4
 
 
-def accumulate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor) -> None:
+def accumulate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor, cap: float) -> None:
     tokens, width = logits.shape
-    accumulate_kernel[(tokens,)](logits, labels, scale, state, tokens, width, BLOCK=BLOCK, num_warps=NUM_WARPS)
+    accumulate_kernel[(tokens,)](logits, labels, scale, state, tokens, width, CAP=cap, BLOCK=BLOCK, num_warps=NUM_WARPS)
 
 
-def differentiate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor) -> None:
+def differentiate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor, cap: float) -> None:
     tokens, width = logits.shape
     grid = (tokens, triton.cdiv(width, BLOCK))
-    differentiate_kernel[grid](logits, labels, scale, state, tokens, width, BLOCK=BLOCK, num_warps=NUM_WARPS)
+    differentiate_kernel[grid](logits, labels, scale, state, tokens, width, CAP=cap, BLOCK=BLOCK, num_warps=NUM_WARPS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -30,6 +30,7 @@ def accumulate_kernel(
     state: tl.tensor,
     tokens: tl.tensor,
     width: tl.tensor,
+    CAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
@@ -42,7 +43,7 @@ def accumulate_kernel(
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = columns < width
-        scaled = tl.load(row + columns, mask=inside, other=0.0).to(tl.float32) * scale
+        scaled = _capped(tl.load(row + columns, mask=inside, other=0.0), CAP) * scale
         scaled = tl.where(inside, scaled, -1e30)
         new_peak = tl.maximum(peak, tl.max(scaled))
         shift = peak - new_peak
@@ -57,7 +58,7 @@ def accumulate_kernel(
     tl.store(state + 2 * tokens + token, moment)
     label = tl.load(labels + token)
     if (label >= 0) & (label < width):
-        tl.store(state + 3 * tokens + token, tl.load(row + label).to(tl.float32) * scale)
+        tl.store(state + 3 * tokens + token, _capped(tl.load(row + label), CAP) * scale)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -68,6 +69,7 @@ def differentiate_kernel(
     state: tl.tensor,
     tokens: tl.tensor,
     width: tl.tensor,
+    CAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
@@ -80,7 +82,18 @@ def differentiate_kernel(
 
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
-    log_probs = tl.load(row + columns, mask=inside, other=0.0).to(tl.float32) * scale - log_total
+    capped = _capped(tl.load(row + columns, mask=inside, other=0.0), CAP)
+    log_probs = capped * scale - log_total
     gradient = tl.where(columns == tl.load(labels + token), d_log_prob, 0.0)
     gradient -= tl.exp(log_probs) * (d_log_prob + d_entropy * (log_probs + entropy))
+    if CAP > 0:
+        gradient *= 1 - capped * capped / (CAP * CAP)
     tl.store(row + columns, (gradient * scale).to(logits.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _capped(logits: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    logits = logits.to(tl.float32)
+    if CAP > 0:
+        logits = CAP * (2 * tl.sigmoid(2 * logits / CAP) - 1)  # tanh
+    return logits

@@ -1,6 +1,9 @@
 """Plan each role's model: read its config and chat template, and list the folders that must be made for it."""
 
 import json
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ from amdllm.core.planning.resources import Reach, Resources
 from amdllm.core.problems import error, first_line, reading_fault, refusal, warning
 from amdllm.models import chat
 from amdllm.models.folders import model_of, partial_copy, require_generator
+from amdllm.models.images import PROCESSOR_FILES, ImageGrid
 from amdllm.models.size import ModelSize, model_size
 from amdllm.models.tiny_config import CHAT_TEMPLATE, CONFIG, WORDS
 
@@ -116,6 +120,27 @@ def read_chat(draft: Draft) -> chat.Chat | None:
     return found
 
 
+def read_image_grid(draft: Draft) -> ImageGrid | None:
+    """None if the model's image processor cannot be read, or is of another kind."""
+    source = draft[f"{MODEL}.tokenizer_path"] or draft[POLICY_PATH]
+    overrides: Any = OmegaConf.to_container(draft["data.mm_processor_kwargs"] or OmegaConf.create(), resolve=True)
+    with suppress(ModelNotFoundError, OSError, ValueError, AttributeError):
+        for path in model_files(source, ("processor_config.json", "preprocessor_config.json")).values():
+            settings = json.loads(path.read_bytes())
+            if grid := ImageGrid.of(settings.get("image_processor", settings), overrides):
+                return grid
+    return None
+
+
+def copy_processor_files(source: str, target: Path) -> None:
+    """vLLM cannot load a model that has a vision tower without them, even for text."""
+    with suppress(ModelNotFoundError):
+        for name, path in model_files(
+            source, [each for each in PROCESSOR_FILES if not (target / each).exists()]
+        ).items():
+            shutil.copyfile(path, target / name)
+
+
 def lacks_template(source: str) -> bool:
     try:
         return not chat_of(source, None, {}).template
@@ -174,8 +199,18 @@ def from_hub(source: str, name: str) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
+def model_files(source: str, names: Sequence[str]) -> dict[str, Path]:
+    """Those of the named files that a folder or a hub model has."""
+    if Path(source).is_dir():
+        return {name: path for name in names if (path := Path(source, name)).is_file()}
+    try:
+        return {name: found for name in names if (found := from_hub(source, name))}
+    except ModelNotFoundError:  # Offline, the hub's cache cannot tell which files a model never had.
+        return model_files(str(fetch_config(source).parent), names)
+
+
 def chat_of(source: str, template: str | None, variables: dict[str, Any], trusts_code: bool = False) -> chat.Chat:
-    return chat.read_chat(source, _tokenizer_files(source), template, variables, trusts_code)
+    return chat.read_chat(source, model_files(source, chat.FILES), template, variables, trusts_code)
 
 
 def _named_by(draft: Draft, key: str) -> str:
@@ -184,15 +219,6 @@ def _named_by(draft: Draft, key: str) -> str:
 
 def _is_path(source: str) -> bool:
     return source.startswith((".", "/", "builtin:")) or source.count("/") > 1
-
-
-def _tokenizer_files(source: str) -> dict[str, Path]:
-    if Path(source).is_dir():
-        return {name: path for name in chat.FILES if (path := Path(source, name)).is_file()}
-    try:
-        return {name: found for name in chat.FILES if (found := from_hub(source, name))}
-    except ModelNotFoundError:  # Offline, the hub's cache cannot tell which files a model never had.
-        return _tokenizer_files(str(fetch_config(source).parent))
 
 
 def _read_size(draft: Draft, key: str, changes: dict[str, Any], reach: Reach) -> ModelSize | None:

@@ -1,10 +1,10 @@
 """A model's sizes from its config.json, and the parameters, KV cache and activations that follow from them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from amdllm.models.families import ARCHITECTURES, family_of
+from amdllm.models.families import family_of
 
 # The names that config.json files use for each size, the most specific first.
 FIELDS = {
@@ -23,11 +23,64 @@ SLOT_INDEX_BYTES = 24  # For each of a token's experts: its number, its weight a
 TEXT_SECTIONS = ("text_config", "thinker_config", "language_config", "llm_config", "ffn_config")
 
 
+DELTA_CHUNK = 64  # The delta rule keeps a square of this side for each chunk of tokens and each head.
+
+
+@dataclass(frozen=True)
+class GatedDelta:
+    """The layers of a hybrid model that have a recurrent state in place of attention."""
+
+    layers: int
+    key_heads: int
+    heads: int
+    key_width: int  # Of a head, as is the next.
+    value_width: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """The width of the convolution, which covers queries, keys and values."""
+        return 2 * self.key_heads * self.key_width + self.heads * self.value_width
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.heads, self.key_width, self.value_width
+
+    @property
+    def state_bytes(self) -> int:
+        """What all of these layers keep of a sequence while it is generated."""
+        return 4 * self.layers * (self.heads * self.key_width * self.value_width + self.channels * self.taps)
+
+    def parameters(self, hidden: int) -> int:
+        return hidden * (self.channels + 2 * self.heads * (self.value_width + 1)) + self.channels * self.taps
+
+    def saved_bytes(self, value_bytes: int, fused: bool) -> int:
+        """With flash-linear-attention's kernels. Unless it is fused, the gated norm keeps three copies in float32."""
+        of_head = (2 * self.key_width + 5 * self.value_width + DELTA_CHUNK) * value_bytes
+        return self.channels * value_bytes + self.heads * (of_head + (0 if fused else 12 * self.value_width))
+
+
+@dataclass(frozen=True)
+class VisionTower:
+    parameters: int = 0  # All of these are 0 if its config has unknown names.
+    layers: int = 0
+    hidden: int = 0
+    inner: int = 0
+    patches: int = 0  # That make one of the text model's tokens.
+
+    def saved_bytes(self, value_bytes: int, is_checkpointed: bool) -> int:
+        """What the backward pass needs of one of an image's tokens."""
+        layer = 10 * self.hidden + 3 * self.inner
+        return (
+            self.patches * value_bytes * (self.layers * self.hidden + layer if is_checkpointed else self.layers * layer)
+        )
+
+
 @dataclass(frozen=True)
 class ModelSize:
-    """The sizes of the text model. A vision tower is left out."""
+    """The sizes of the text model, and of any vision tower. Where layers differ, a layer's size is their mean."""
 
-    family: str  # The `model_type`.
+    family: str  # The text model's `model_type`.
     layers: int
     hidden: int
     vocabulary: int
@@ -45,13 +98,20 @@ class ModelSize:
     expert_width: int = 0
     shared_width: int = 0
     topk: int = 0
-    has_tower: bool = False
+    delta: GatedDelta | None = None
+    tower: VisionTower | None = None
+    layer_embedding_width: int = 0  # Gemma 4's small models also embed each token for each layer.
     fp8_block: int | None = None  # The side of the blocks that share a scale, in a checkpoint that has them.
+    config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the model has only the attention and feed-forward layers that these formulas describe."""
-        return self.family in ARCHITECTURES and not self.has_tower
+    def is_tested(self) -> bool:
+        """Whether these formulas are known to describe the model."""
+        return family_of(str(self.config.get("model_type"))).is_tested
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - (self.delta.layers if self.delta else 0)
 
     def heads_split(self, ranks: int) -> bool:
         """Whether the heads divide over the ranks. KV heads are replicated if there are fewer than ranks."""
@@ -69,7 +129,9 @@ class ModelSize:
     def parameters(self, with_head: bool = True) -> int:
         layers = self.expert_layers * self._layer_parameters(True)
         layers += (self.layers - self.expert_layers) * self._layer_parameters(False)
-        return layers + self.embedding_parameters * (2 if with_head and not self.is_tied else 1)
+        layers += self.layers * self.layer_embedding_width * (self.vocabulary + 3 * self.hidden)
+        tower = self.tower.parameters if self.tower else 0
+        return layers + tower + self.embedding_parameters * (2 if with_head and not self.is_tied else 1)
 
     def adapter_parameters(self, rank: int) -> int:
         """The parameters of LoRA on every linear layer but the experts."""
@@ -80,22 +142,30 @@ class ModelSize:
     def cache_bytes(self, ranks: int, value_bytes: int) -> int:
         """The KV cache of one token on one rank. MLA's latent cache is replicated on every rank."""
         is_latent = self.cached_width != 2 * self.kv_width
-        return self.layers * self.cached_width * value_bytes // (1 if is_latent else min(ranks, self.kv_heads))
+        shards = 1 if is_latent else min(ranks, self.kv_heads)
+        return self.attention_layers * self.cached_width * value_bytes // shards
 
     def saved_bytes(self, value_bytes: int, fused: bool, fused_experts: bool) -> int:
         """What the backward pass needs of one token in one layer.
 
         Unless they are fused, a norm keeps its input once more, in float32, and SwiGLU the gate's activation.
         """
-        norm_input = value_bytes + (0 if fused else 4)
-        norms = 2 * self.hidden * (norm_input + value_bytes)
-        attention = 2 * (self.query_width + self.kv_width) * value_bytes
-        if family_of(self.family).qk_norm:
+        family = family_of(self.family)
+        norm_input = value_bytes * (1 + family.offset_norm) + (0 if fused else 4)
+        norms = self.hidden * (2 * value_bytes + (2 + family.post_norms) * norm_input)
+        attention = (
+            2 * (self.query_width + self.kv_width) + 3 * self.query_width * family.gated_attention
+        ) * value_bytes
+        if family.qk_norm:
             attention += (self.query_width + self.kv_width) * norm_input
+        if self.delta:
+            recurrent = self.delta.layers * self.delta.saved_bytes(value_bytes, fused)
+            attention = (self.attention_layers * attention + recurrent) // self.layers
         if not self.expert_layers:
-            return norms + attention + (3 if fused else 4) * self.dense_width * value_bytes
+            return norms + attention + (3 if fused and self.has_swiglu else 4) * self.dense_width * value_bytes
         # transformers also keeps the copies of a token to and from its experts.
         slot = 2 * self.expert_width if fused_experts else 4 * self.expert_width + 3 * self.hidden
+        slot += 4 * self.expert_width * family.expert_bias  # gpt-oss also clamps and shifts its gate.
         router = 4 * self.experts + SLOT_INDEX_BYTES * self.topk
         return norms + attention + router + (self.topk * slot + 4 * self.shared_width) * value_bytes
 
@@ -114,6 +184,10 @@ class ModelSize:
         return (feed_forward + 4 * self.hidden) * value_bytes
 
     @property
+    def has_swiglu(self) -> bool:
+        return first_value(text_sections(self.config), "hidden_activation", "hidden_act") in (None, "silu", "swish")
+
+    @property
     def active_width(self) -> int:
         return self.topk * self.expert_width + self.shared_width if self.expert_layers else self.dense_width
 
@@ -125,6 +199,8 @@ class ModelSize:
 def model_size(config: Mapping[str, Any]) -> ModelSize:
     """Read the sizes from a config. Raises LookupError with the name of one that it lacks."""
     sections = text_sections(config)
+    family = str(first_value(sections, "model_type") or "")
+    sections.append(family_of(family).defaults)
 
     def size(*names: str, default: int | None = None) -> int:
         found = first_size(sections, names) or default
@@ -132,12 +208,16 @@ def model_size(config: Mapping[str, Any]) -> ModelSize:
             raise LookupError(names[0])
         return found
 
-    family = str(first_value(sections, "model_type") or "")
     hidden, layers = size("hidden_size", "d_model", "n_embd"), size("num_hidden_layers", "n_layers", "n_layer")
     heads = size("num_attention_heads", "n_heads", "n_head")
     kv_heads, head_width = size("num_key_value_heads", default=heads), size("head_dim", default=hidden // heads)
     query_width, kv_width = heads * head_width, kv_heads * head_width
     cached_width, attention = 2 * kv_width, 2 * hidden * (query_width + kv_width)
+    attention += hidden * query_width * family_of(family).gated_attention
+    if global_width := size("global_head_dim", default=0):
+        attention = _mean_with_global_layers(sections, attention, hidden * global_width, heads, kv_heads, layers)
+    if delta := _gated_delta(sections, layers):
+        attention = ((layers - delta.layers) * attention + delta.layers * delta.parameters(hidden)) // layers
     if latent := size("kv_lora_rank", default=0):
         rotary, plain, value = size("qk_rope_head_dim"), size("qk_nope_head_dim"), size("v_head_dim")
         query_width, kv_width, cached_width = heads * (rotary + plain), heads * (rotary + plain), latent + rotary
@@ -148,7 +228,8 @@ def model_size(config: Mapping[str, Any]) -> ModelSize:
     mixture: dict[str, Any] = {}
     if (experts := size(*FIELDS["experts"], default=0)) > 1:
         width = size(*FIELDS["intermediate_size"])
-        shared = size("n_shared_experts", "num_shared_experts", default=family_of(family).shared_experts) * width
+        shared = size("n_shared_experts", "num_shared_experts", default=0) * width
+        shared += size("intermediate_size") if first_value(sections, "enable_moe_block") else 0
         every = size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", default=1)
         mixture = {
             "experts": experts, "expert_width": width, "topk": size(*FIELDS["topk"], default=1),
@@ -158,12 +239,55 @@ def model_size(config: Mapping[str, Any]) -> ModelSize:
     quantisation = first_value(sections, "quantization_config")
     ties = [section["tie_word_embeddings"] for section in sections if "tie_word_embeddings" in section]
     return ModelSize(
-        family, layers, hidden, size("vocab_size"), bool(ties[0]) if ties else family_of(family).tied_embeddings,
+        family, layers, hidden, size("vocab_size"), bool(ties and ties[0]),
         first_size(sections, ("max_position_embeddings", "n_positions")), heads, kv_heads, query_width, kv_width,
         cached_width, attention, size("intermediate_size_mlp", "intermediate_size", default=4 * hidden), **mixture,
-        has_tower=any("vision_config" in section for section in sections),
+        delta=delta, tower=_vision_tower(sections, hidden), config=config,
+        layer_embedding_width=size("hidden_size_per_layer_input", default=0),
         fp8_block=first_size([quantisation], ("weight_block_size",)) if isinstance(quantisation, Mapping) else None,
     )  # fmt: skip
+
+
+def layer_types(sections: list[Mapping[str, Any]]) -> list[str]:
+    """The kind of each layer, as far as the config lists them."""
+    listed = first_value(sections, "layer_types", "layers_block_type")
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
+def _gated_delta(sections: list[Mapping[str, Any]], layers: int) -> GatedDelta | None:
+    names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+    sizes = [first_size(sections, (f"linear_{name}",)) for name in names]
+    unlisted = layers - layers // (first_size(sections, ("full_attention_interval",)) or 4)
+    count = types[:layers].count("linear_attention") if (types := layer_types(sections)) else unlisted
+    return GatedDelta(count, *sizes) if count and all(sizes) else None
+
+
+def _mean_with_global_layers(
+    sections: list[Mapping[str, Any]], sliding: int, of_head: int, heads: int, kv_heads: int, layers: int
+) -> int:
+    """A layer's attention parameters in Gemma 4, whose global layers have wider heads and may use keys as values."""
+    projections = 2 * kv_heads
+    if first_value(sections, "attention_k_eq_v"):
+        projections = first_size(sections, ("num_global_key_value_heads",)) or kv_heads
+    count = layer_types(sections).count("full_attention") or layers // 6
+    return (count * of_head * (2 * heads + projections) + (layers - count) * sliding) // layers
+
+
+def _vision_tower(sections: list[Mapping[str, Any]], text_hidden: int) -> VisionTower | None:
+    tower = next((each["vision_config"] for each in sections if isinstance(each.get("vision_config"), Mapping)), None)
+    if tower is None:
+        return None
+    names = ("depth", "num_hidden_layers"), ("embed_dim", "hidden_size"), ("intermediate_size",)
+    layers, hidden, inner = (first_size([tower], each) for each in names)
+    if not (layers and hidden and inner):
+        return VisionTower()
+    patches = (first_size([tower], ("spatial_merge_size", "pooling_kernel_size")) or 4) ** 2
+    is_gated = tower.get("hidden_act") == "silu" or "hidden_activation" in tower
+    parameters = layers * hidden * (4 * hidden + (2 + is_gated) * inner)
+    if "spatial_merge_size" in tower:  # Qwen's towers end in mergers, each of two linear layers.
+        mergers = 1 + len(tower.get("deepstack_visual_indexes") or ())
+        parameters += mergers * patches * hidden * (patches * hidden + text_hidden)
+    return VisionTower(parameters, layers, hidden, inner, patches)
 
 
 def expert_count(config: Mapping[str, Any]) -> int:
@@ -189,7 +313,7 @@ def text_sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def first_size(sections: list[Mapping[str, Any]], fields: tuple[str, ...]) -> Any:
     """The first positive whole number under any of `fields`, or None."""
-    for value in (section.get(field) for section in sections for field in fields):
+    for value in (section.get(name) for section in sections for name in fields):
         size = value[0] if isinstance(value, list) and value else value  # Some families give one for each layer.
         if isinstance(size, str) and size.strip().isdecimal():
             size = int(size)
@@ -199,4 +323,4 @@ def first_size(sections: list[Mapping[str, Any]], fields: tuple[str, ...]) -> An
 
 
 def first_value(sections: list[Mapping[str, Any]], *fields: str) -> Any:
-    return next((section[field] for section in sections for field in fields if section.get(field)), None)
+    return next((section[name] for section in sections for name in fields if section.get(name)), None)

@@ -1,10 +1,18 @@
 """Patches of transformers. A target in Llama's module stands for the same name in each supported architecture."""
 
+import importlib
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from amdllm.patches.registry import declare
+from amdllm.patches.registry import declare, replaced
 
 LLAMA = "transformers.models.llama.modeling_llama"
+QWEN3_NEXT = "transformers.models.qwen3_next.modeling_qwen3_next"
+# A hybrid model's module takes these from flash-linear-attention and causal-conv1d where they are installed. Up to
+# transformers 5.12 each is None otherwise. After that, the name is a wrapper of the module's own function.
+GPU_KERNELS = ("causal_conv1d_fn", "chunk_gated_delta_rule", "torch_chunk_gated_delta_rule", "FusedRMSNormGated")
 
 ATTENTION_CHOICE = declare(
     "transformers:PretrainedConfig._attn_implementation",
@@ -20,7 +28,7 @@ CHAT_TEMPLATE = declare(
     speeds_up=["quick_steps"],
 )
 
-# amdllm/rl/fast/model.py applies these.
+# amdllm/tuned_path/ applies the rest.
 MODEL_FORWARD = declare(
     f"{LLAMA}:LlamaForCausalLM.forward",
     "The fused head takes the hidden states, so that the whole logits are never built.",
@@ -31,8 +39,11 @@ MLP_FORWARD = declare(f"{LLAMA}:LlamaMLP.forward", "One kernel computes SwiGLU."
 ROTARY = declare(
     f"{LLAMA}:apply_rotary_pos_emb", "One kernel applies the rotary embedding.", speeds_up=["fused_layers"]
 )
-
-# amdllm/kernels/experts_model.py applies these.
+GATED_DELTA_FORWARD = declare(
+    f"{QWEN3_NEXT}:Qwen3NextGatedDeltaNet.forward",
+    "Its convolution and its state would run on from one packed sequence into the next.",
+    speeds_up=["packed_attention"],
+)
 DEFAULT_GATE = declare(
     "transformers.integrations.moe:_default_apply_gate",
     "The fused experts compute SwiGLU, and a family may replace that with a gate of its own.",
@@ -43,6 +54,18 @@ GRANITE_EXPERTS_FORWARD = declare(
     "In transformers 5.12, Granite's experts lack the experts interface.",
     speeds_up=["fused_experts"],
 )
+
+
+@contextmanager
+def without_gpu_kernels(config: Any) -> Iterator[None]:
+    """Have a model of this config, built and run inside the block, use PyTorch alone."""
+    with ExitStack() as stack:
+        with suppress(ImportError):
+            modeling = importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+            for name in filter(vars(modeling).get, GPU_KERNELS):
+                own = inspect.unwrap(getattr(modeling, name))
+                stack.enter_context(replaced(modeling, name, own if own.__module__ == modeling.__name__ else None))
+        yield
 
 
 def has_default_gate(experts: Any) -> bool:

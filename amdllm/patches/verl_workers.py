@@ -1,10 +1,11 @@
 """Patches of verl's workers: training engines, rollout servers, agents and reward workers."""
 
+import importlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,17 @@ AGENT_MODULE = "verl.experimental.agent_loop.agent_loop"
 # Training engines
 
 CRITIC_LOADER = declare("verl.utils.model:load_valuehead_model", "verl's loader of critics insists on flash-attn.")
+REPLACE_LAYERS = declare(
+    f"{ENGINE_MODULE}:apply_monkey_patch",
+    "verl's copies of some layers call flash-attn whatever attention was chosen, or fail on transformers 5.16.",
+)
+PACKS_RECURRENT_LAYERS, QWEN2_VL = ("qwen3_5", "qwen3_5_moe"), ("qwen2_vl", "qwen2_5_vl")
+WITH_REPLACED_LAYERS = (PACKS_RECURRENT_LAYERS, QWEN2_VL, ("glm4v",))
+LAYER_CLASS = r"[A-Z]\w+(DecoderLayer|GatedDeltaNet|Attention)"
+EMBED_INPUTS = declare(
+    "verl.models.transformers.qwen2_vl:_get_input_embeds",
+    "For a batch without images, verl runs the tower on a blank one, and takes its output object for a tensor.",
+)
 BUILD_FSDP = declare(
     f"{ENGINE}._build_fsdp_module",
     "verl offloads every forward-only model to pinned memory, whatever its keys say. On a CPU it always applies.",
@@ -66,8 +78,8 @@ ENGINE_OVERRIDES = (
 
 
 @contextmanager
-def attention_implementation(hf_config: Any, name: str) -> Iterator[None]:
-    """Have verl load a policy or a critic with this attention."""
+def attention_implementation(hf_config: Any, name: str | Mapping[str, str], keeps_layers: bool) -> Iterator[None]:
+    """Have verl load a policy or a critic with this attention, and with `keeps_layers`, transformers' own layers."""
     from transformers import AutoModelForTokenClassification
 
     def load_critic(local_path: str, torch_dtype: Any, model_config: Any, trust_remote_code: bool) -> Any:
@@ -75,9 +87,34 @@ def attention_implementation(hf_config: Any, name: str) -> Iterator[None]:
             local_path, dtype=torch_dtype, config=model_config, trust_remote_code=trust_remote_code
         )
 
+    if hf_config.model_type in QWEN2_VL:
+        _allow_batches_without_images()
     ATTENTION_CHOICE.set(name, hf_config)
     with CRITIC_LOADER.replaced(CRITIC_LOADER.get() if name == "flash_attention_2" else load_critic):
+        forwards = {layer: layer.forward for layer in _replaced_layers(hf_config.model_type) if keeps_layers}
         yield
+    for layer, forward in forwards.items():
+        layer.forward = forward
+
+
+def _replaced_layers(model_type: str) -> Iterator[Any]:
+    REPLACE_LAYERS.require()
+    for family in next((group for group in WITH_REPLACED_LAYERS if model_type in group), ()):
+        modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        yield from (each for name, each in vars(modeling).items() if re.fullmatch(LAYER_CLASS, name))
+
+
+@cache
+def _allow_batches_without_images() -> None:
+    embed = EMBED_INPUTS.get()
+
+    def embed_inputs(model: Any, tokens: Any, mask: Any, images: Any, videos: Any, *grids: Any) -> Any:
+        if images is not None or videos is not None:
+            return embed(model, tokens, mask, images, videos, *grids)
+        with model.visual.register_forward_hook(lambda _tower, _inputs, output: output.pooler_output):
+            return embed(model, tokens, mask, images, videos, *grids)
+
+    EMBED_INPUTS.set(embed_inputs)
 
 
 def with_checkpoint_names(weights: Iterable[tuple[str, Any]], model_type: str) -> Iterable[tuple[str, Any]]:

@@ -11,7 +11,11 @@ VARIABLE = "AMDLLM_TUNED_PATH"
 
 
 class TunedPath(Section):
-    """The tuned path, which makes a training step faster than verl's own. Each part has a switch."""
+    """The tuned path, which makes a training step faster than verl's own. Each part has a switch.
+
+    The supervised commands read `enabled`, `packed_attention` and `fused_experts`. `sft` also reads `fused_head`, and
+    `reward_model` reads `shared_prompts`.
+    """
 
     enabled: bool = Field(default=True, description="`false` turns every part off, and trains on verl's own path.")
     packed_attention: bool = Field(default=True, description="Attention without padding, with or without flash-attn.")
@@ -19,9 +23,7 @@ class TunedPath(Section):
     fused_layers: bool = Field(
         default=True, description="On a GPU, one pass over memory for each norm, SwiGLU and rotary embedding."
     )
-    fused_experts: bool = Field(
-        default=True, description="On a GPU, Triton kernels for a mixture's experts. `sft` and `reward_model` too."
-    )
+    fused_experts: bool = Field(default=True, description="On a GPU, Triton kernels for a mixture's experts.")
     fused_optimizer: bool = Field(default=True, description="On a GPU, PyTorch's fused AdamW.")
     shared_prompts: bool = Field(default=True, description="A prompt is computed once for all its responses.")
     skip_zero_gradients: bool = Field(
@@ -44,6 +46,10 @@ def wanted_parts(keys: Mapping[str, bool]) -> list[str]:
     return [name for name, wanted in keys.items() if wanted and keys["enabled"] and name != "enabled"]
 
 
+def wanted_here() -> list[str]:
+    """The parts of the tuned path that are on, as a worker of the run sees them."""
+    return os.environ.get(VARIABLE, "").split(",")
+
+
 def is_wanted(part: str) -> bool:
-    """Whether a part of the tuned path is on, as a worker of the run sees it."""
-    return part in os.environ.get(VARIABLE, "").split(",")
+    return part in wanted_here()

@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 from verl.utils.torch_dtypes import PrecisionType
 
 from amdllm.core.files import MODEL_FILES, updating
+from amdllm.models.plan import copy_processor_files
 from amdllm.patches.registry import updated
 from amdllm.rl.inspection import engines_of
 
@@ -51,6 +52,7 @@ def write_model(engine: Any, target: Path, dtype: torch.dtype) -> None:
         save_torch_state_dict(weights, folder, metadata={"format": "pt"})
         for part in filter(None, [config, model.generation_config, model.get_processor()]):
             part.save_pretrained(folder)
+        copy_processor_files(model.local_path, folder)  # verl drops a processor that it does not know.
         if getattr(config, "auto_map", None):  # The model brings its own code.
             for code in Path(cached_file(model.local_path, "config.json")).parent.glob("*.py"):
                 shutil.copyfile(code, folder / code.name)

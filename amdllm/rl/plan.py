@@ -25,7 +25,7 @@ from amdllm.models import plan as models
 from amdllm.models.size import ModelSize
 from amdllm.rewards.plan import choose_scorer, needs_ground_truth
 from amdllm.rl.memory.plan import Memory, plan_memory
-from amdllm.rl.planning import algorithm, batches, lengths, parallel, rewards
+from amdllm.rl.planning import algorithm, batches, lengths, parallel, rewards, tuned_path
 from amdllm.rl.planning.checkpoints import Disk, limit_checkpoints, plan_disk
 from amdllm.rl.planning.environment import add_own_variables, add_verl_switches, plan_ports
 from amdllm.rl.planning.layout import Pool, derive_layout, likely_ranks, other_pools
@@ -34,6 +34,7 @@ from amdllm.rl.planning.roles import (
     check_adapter,
     check_serving,
     check_teachers,
+    check_trainable,
     follow_scorer,
     read_reward_model,
     settle_gathering,
@@ -55,6 +56,7 @@ class Plan(JobPlan):
     models: dict[Path, models.StagedModel]
     reward: rewards.Reward
     memory: Memory | None
+    tuned_path: dict[str, tuned_path.Verdict]
     delivery: Delivery | None
     code: dict[str, UserCode]  # By key.
     pools: list[Pool]
@@ -73,6 +75,7 @@ class Plan(JobPlan):
                 "pools": [asdict(pool) for pool in self.pools],
                 "disk": self.disk.as_json() if self.disk else None,
                 "memory": self.memory.as_json() if self.memory else None,
+                "tuned_path": {part: asdict(verdict) for part, verdict in self.tuned_path.items()},
                 "env": {name: variable.value for name, variable in self.env.items()},
                 "env_owners": {name: variable.owner for name, variable in self.env.items()},
                 "config": _in_strict_json(OmegaConf.to_container(self.config)),
@@ -108,6 +111,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     sizes = models.read_sizes(draft, changes, reach)
     positions = sizes[ACTOR].positions if ACTOR in sizes else None
     lengths.check_context(draft, positions)
+    check_trainable(draft, sizes)
     plan_replay(draft, sizes.get(ACTOR))
     scorer = choose_scorer(draft)
     sizes |= {REWARD_MODEL: size} if (size := read_reward_model(draft, scorer, reach)) else {}
@@ -116,19 +120,25 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     tools = Tools(draft, code := find_user_code(draft), reach, shell)
     datasets = plan_datasets(draft, chat, tools.schemas(), sizes.get(ACTOR), needs_ground_truth(scorer), reach)
     tools.check(chat, datasets)
+    tuned_path.keep_images_unpacked(draft, sizes.get(ACTOR), datasets)
+    tuned_path.check_delta_kernels(draft, resources, sizes.get(ACTOR))
     _divide_work(draft, resources, sizes, training_rows(draft, datasets), shell)
 
     env, delivery, workarounds = _plan_environment(draft, resources, run_dir, shell)
     if delivery and delivery.source.training:
         plan_training_tiles(draft, delivery.source.training, sizes.get(ACTOR), env)
-    memory = plan_memory(draft, resources, sizes, env)
+    memory = plan_memory(draft, resources, sizes, env, tuned_path.may_have_images(draft, datasets))
+    parts = tuned_path.verdicts(draft, resources, sizes.get(ACTOR))
     disk = plan_disk(draft, resources, sizes, training_rows(draft, datasets))
     reward = rewards.plan_reward(draft, scorer, datasets, chat, code.get(REWARD), env.set_by_user(), reach)
     start_env = ray_start_env(draft, resources, workarounds)
     models.use_partial_copies(draft, resources)
     staged = models.stage_models(draft, changes, run_dir / "inputs")
     engine = {draft[f"{ROLLOUT}.name"]} & {"vllm", "sglang"}
-    check_software(draft, resources, needed=("torch", "verl", *engine), tested=("python", "verl", "ray", *engine))
+    for_images = ["qwen_vl_utils"] * any(dataset.has_media for dataset in datasets)  # verl opens them with it.
+    check_software(
+        draft, resources, needed=("torch", "verl", *engine, *for_images), tested=("python", "verl", "ray", *engine)
+    )
 
     config = OmegaConf.create(draft.resolved())
     assert isinstance(config, DictConfig), "a mapping went in"
@@ -145,6 +155,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
         models=staged,
         reward=reward,
         memory=memory,
+        tuned_path=parts,
         delivery=delivery,
         problems=draft.distinct_problems(),
         code=code,

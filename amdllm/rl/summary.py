@@ -18,6 +18,7 @@ from amdllm.data.plan import TRAIN, DatasetPlan
 from amdllm.rl.memory.plan import Memory
 from amdllm.rl.plan import Plan
 from amdllm.rl.planning.checkpoints import GB, Disk
+from amdllm.rl.planning.tuned_path import describe
 from amdllm.rl.run import TrainingRun
 
 MAX_SHOWN_CHARACTERS = 200
@@ -39,6 +40,7 @@ def print_plan(console: Console, plan: Plan) -> None:
         "data": _describe_data(plan.datasets),
         "reward": plan.reward.description,
         "on": f"{resources.platform}, {ranks} ({resources.how}){pools}; {rollout.name} generates",
+        "tuned path": describe(plan.tuned_path),
         **({"memory": _describe_memory(plan.memory)} if plan.memory else {}),
         **({"disk": _describe_disk(plan.disk)} if plan.disk and plan.disk.peak_bytes >= GB else {}),
         "workarounds": ", ".join(entry.name for entry in plan.workarounds) or "none apply",

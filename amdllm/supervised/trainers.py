@@ -8,17 +8,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from pyarrow import feather
-from torch.nn.functional import cross_entropy, logsigmoid
+from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 from transformers import EvalPrediction, Trainer
 
 from amdllm.core.runs.checkpoints import TrainerCheckpoint
+from amdllm.models.plan import copy_processor_files
 from amdllm.supervised.arguments import TrainArgs
+from amdllm.supervised.forward import IGNORED, Batch, log_prob_sums, pair_scores
+from amdllm.tuned_path.model import TunedModel
 
 Z = 1.96  # The normal quantile of a 95% interval.
-IGNORED = -100  # The label that transformers' loss ignores.
 Example = dict[str, Any]
-Batch = dict[str, torch.Tensor]
 
 
 class _ArrowDataset(torch.utils.data.Dataset):
@@ -68,9 +69,9 @@ class PreferenceDataset(_ArrowDataset):
 class _Trainer(Trainer):
     """A Trainer that gathers validation figures row by row, so that the result does not depend on batching."""
 
-    def __init__(self, train_args: TrainArgs, **parts: Any) -> None:
+    def __init__(self, train_args: TrainArgs, tuned: TunedModel, **parts: Any) -> None:
         super().__init__(**parts, compute_metrics=self.summarise)
-        self.train_args = train_args
+        self.train_args, self.tuned = train_args, tuned
         self.model.config.use_cache = True  # The trainer turns it off, and every saved model would keep that.
 
     def measure(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
@@ -89,27 +90,35 @@ class _Trainer(Trainer):
             TrainerCheckpoint(self.state.global_step, Path(output_dir)).begin()
         dist.barrier()
         super().save_model(output_dir, *args, **options)
+        if self.args.should_save and hasattr(self.model.config, "vision_config"):
+            copy_processor_files(self.train_args.source, Path(output_dir))
 
 
 class SftTrainer(_Trainer):
-    def compute_loss(self, model: Any, inputs: Batch, *args: Any, **options: Any) -> Any:
-        return super().compute_loss(model, inputs | {"use_cache": False}, *args, **options)
+    def __init__(self, train_args: TrainArgs, tuned: TunedModel, **parts: Any) -> None:
+        super().__init__(train_args, tuned, **parts)
+        self._is_tuned = bool(tuned.mixer or tuned.has_head)
+        if self._is_tuned:  # The Trainer then counts the tokens of a whole step, and leaves their mean to the loss.
+            self.model_accepts_loss_kwargs = True
+
+    def compute_loss(self, model: Any, inputs: Batch, *args: Any, num_items_in_batch: Any = None) -> Any:
+        if not self._is_tuned:
+            return super().compute_loss(
+                model, inputs | {"use_cache": False}, *args, num_items_in_batch=num_items_in_batch
+            )
+        ranks = dist.get_world_size() if self.args.average_tokens_across_devices else 1  # Gradients are averaged.
+        return -ranks * log_prob_sums(model, self.tuned, inputs).sum() / num_items_in_batch
 
     def measure(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        labels = batch.pop("labels")[:, 1:]
-        logits = model(**batch, use_cache=False).logits[:, :-1]
-        losses = [
-            cross_entropy(row.float(), wanted, reduction="sum") for row, wanted in zip(logits, labels, strict=True)
-        ]
-        return torch.stack(losses), (labels != IGNORED).sum(1)
+        return -log_prob_sums(model, self.tuned, batch), (batch["labels"][:, 1:] != IGNORED).sum(1)
 
     def summarise(self, measured: EvalPrediction) -> dict[str, float]:
         return {"loss": measured.predictions.sum(dtype=float) / measured.label_ids.sum()}
 
 
 class PreferenceTrainer(_Trainer):
-    def __init__(self, train_args: TrainArgs, **parts: Any) -> None:
-        super().__init__(train_args, **parts)
+    def __init__(self, train_args: TrainArgs, tuned: TunedModel, **parts: Any) -> None:
+        super().__init__(train_args, tuned, **parts)
         self._tally = torch.zeros(2, device=self.args.device)  # This step's correctly ranked pairs, and all its pairs.
 
     def compute_loss(self, model: Any, inputs: Batch, *_: Any, **__: Any) -> torch.Tensor:
@@ -120,8 +129,7 @@ class PreferenceTrainer(_Trainer):
         return (self.train_args.config.fit.centering * (chosen + rejected) ** 2 - logsigmoid(chosen - rejected)).mean()
 
     def measure(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        scores = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
-        return scores.float().view(2, -1).T.contiguous(), batch["prompts"]
+        return pair_scores(model, self.tuned, batch).float().view(2, -1).T.contiguous(), batch["prompts"]
 
     def summarise(self, measured: EvalPrediction) -> dict[str, Any]:
         metrics = pair_metrics(measured.predictions, measured.label_ids)

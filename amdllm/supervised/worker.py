@@ -14,9 +14,6 @@ import torch
 import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
     PrinterCallback,
     TrainerCallback,
     TrainingArguments,
@@ -28,17 +25,12 @@ from amdllm.core.hardware.gpus import MASKS
 from amdllm.core.problems import Refusal, first_line, refusal
 from amdllm.core.runs.checkpoints import TrainerCheckpoint, saved_dtype
 from amdllm.core.runs.events import Event, Fault, Heartbeat, Metrics, Notice, Ready, Saved, Stage
-from amdllm.kernels.choice import Chooser
-from amdllm.kernels.contenders import Sizes
-from amdllm.kernels.experts import architecture_of
-from amdllm.kernels.experts_model import WITH_TUNED_TILES, choose_experts
-from amdllm.models.plan import TINY
+from amdllm.models.plan import TINY, copy_processor_files
 from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
-from amdllm.models.turns import PROBE
 from amdllm.supervised.arguments import TrainArgs
-from amdllm.supervised.trainers import PreferenceDataset, PreferenceTrainer, SftDataset, SftTrainer, tokenize_as_served
-from amdllm.tuned_files.training import delivered_tiles, report_use
+from amdllm.supervised.loading import fit_tuned_path, from_pretrained, load_model
+from amdllm.supervised.trainers import PreferenceDataset, PreferenceTrainer, SftDataset, SftTrainer
 
 METRIC_NAMES = {  # The Trainer's names, and ours.
     "loss": "train/loss",
@@ -160,13 +152,17 @@ def _train(train_args: TrainArgs, mailbox: Any, ray_train: str) -> int:
         dist.barrier()
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each length, and lengths rarely repeat.
     set_seed(arguments.seed)  # A new head is initialised at random.
-    model, tokenizer = _load_model(train_args)
+    model, tokenizer = load_model(train_args)
     kind, rows = (PreferenceTrainer, PreferenceDataset) if train_args.scores else (SftTrainer, SftDataset)
     pad = model.config.get_text_config().pad_token_id if train_args.scores else 0
     train = rows(inputs / "train.arrow", tokenizer, pad)
-    workers = _describe_workers(train_args, arguments, ray_train, _fuse_experts(train_args, model, arguments, mailbox))
+    tuned = fit_tuned_path(train_args, model, arguments)
+    for notice in tuned.notices if dist.get_rank() == 0 else ():
+        mailbox.post.remote(Notice(notice))
+    workers = _describe_workers(train_args, arguments, ray_train, tuned.path)
     trainer = kind(
         train_args,
+        tuned,
         model=model,
         args=arguments,
         processing_class=tokenizer,
@@ -199,81 +195,21 @@ def _training_arguments(train_args: TrainArgs) -> TrainingArguments:
         raise refusal(message, "fit.args", fix="correct that argument") from None
 
 
-def _fuse_experts(train_args: TrainArgs, model: Any, arguments: TrainingArguments, mailbox: Any) -> str | None:
-    """Returns what runs the experts, if the tuned path had a choice."""
-    keys = train_args.config.tuned_path
-    is_chosen = "experts_implementation" in train_args.settings("model_args") or arguments.use_liger_kernel
-    if train_args.on_cpu or is_chosen or not (keys.enabled and keys.fused_experts):
-        return None
-    dtype = torch.bfloat16 if arguments.bf16 else torch.float16 if arguments.fp16 else model.dtype
-    chooser = Chooser(Sizes.of(model.config.get_text_config(), dtype, arguments.device), is_timed=True)
-    path = choose_experts(model, chooser, delivered_tiles(architecture_of(arguments.device)))
-    report_use(path == WITH_TUNED_TILES)
-    for notice in chooser.notices if dist.get_rank() == 0 else ():
-        mailbox.post.remote(Notice(notice))
-    return path
-
-
 def _describe_workers(
-    train_args: TrainArgs, arguments: TrainingArguments, ray_train: str, experts: str | None
+    train_args: TrainArgs, arguments: TrainingArguments, ray_train: str, path: dict[str, str]
 ) -> list[Any]:
     env = {name: os.environ[name] for name in (*train_args.env, *MASKS) if name in os.environ}
     own = {"role": "trainer", "host": socket.gethostname(), "pid": os.getpid(), "env": env, "rank": dist.get_rank()}
     workers = [None] * dist.get_world_size()
-    dist.all_gather_object(workers, own | {"device": str(arguments.device), "ray_train": ray_train, "experts": experts})
+    dist.all_gather_object(workers, own | {"device": str(arguments.device), "ray_train": ray_train, "path": path})
     return workers
-
-
-def _load_model(train_args: TrainArgs) -> tuple[Any, Any]:
-    """Load the model and its tokenizer. Weights are float32, since bfloat16 would round small updates away."""
-    options = (
-        {"dtype": torch.float32} | ({"num_labels": 1} if train_args.scores else {}) | train_args.settings("model_args")
-    )
-    try:
-        model, tokenizer = _from_pretrained(train_args, train_args.source, options)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as cause:  # The hub, safetensors, torch and transformers each raise their own types.
-        message = f"{train_args.config.model} cannot be loaded: {first_line(cause)}"
-        raise refusal(message, "model", "fit.model_args", fix="check the model's files, and those arguments") from None
-    tokenizer.chat_template = train_args.template
-    if train_args.scores:
-        _choose_pad_token(model, tokenizer)
-    else:
-        _choose_eos_token(train_args.stop, model, tokenizer)
-    return model, tokenizer
 
 
 def _write_model(train_args: TrainArgs, checkpoint: Path) -> None:
     dtype = getattr(torch, saved_dtype(train_args.settings("args")))
     with updating(train_args.folder / "model", MODEL_FILES) as folder:
-        for part in _from_pretrained(train_args, str(checkpoint), {"dtype": dtype}):
+        for part in from_pretrained(train_args, str(checkpoint), {"dtype": dtype}):
             part.save_pretrained(folder)
+        copy_processor_files(str(checkpoint), folder)
         for path in folder.glob("*.safetensors"):  # The library lets only their owner read them.
             shutil.copymode(folder / "config.json", path)
-
-
-def _from_pretrained(train_args: TrainArgs, source: str, options: dict[str, Any]) -> tuple[Any, Any]:
-    kind = AutoModelForSequenceClassification if train_args.scores else AutoModelForCausalLM
-    trust = {"trust_remote_code": bool(train_args.settings("model_args").get("trust_remote_code"))}
-    return kind.from_pretrained(source, **options | trust), AutoTokenizer.from_pretrained(source, **trust)
-
-
-def _choose_eos_token(stop: str, model: Any, tokenizer: Any) -> None:
-    """Make generation stop at the end of a turn. A base model stops only at the end of a document."""
-    stops = model.generation_config.eos_token_id
-    stops = stops if isinstance(stops, list) else [stops]
-    if tokenizer.convert_tokens_to_ids(stop) not in (*stops, tokenizer.eos_token_id):
-        tokenizer.eos_token = stop  # The trainer adds it to the model's own settings.
-
-
-def _choose_pad_token(model: Any, tokenizer: Any) -> None:
-    """Pad with a token that ends no text: vLLM scores the last token, and transformers the last that is not padding."""
-    last = tokenize_as_served(tokenizer, tokenizer.apply_chat_template(list(PROBE), tokenize=False))[-1]
-    others = [token for token in (tokenizer.pad_token_id, *tokenizer.added_tokens_decoder) if token not in (None, last)]
-    if not others:  # Making an ordinary token special would change how texts are tokenized.
-        tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
-        if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    tokenizer.pad_token_id = others[0] if others else tokenizer.pad_token_id
-    model.config.pad_token_id = model.config.get_text_config().pad_token_id = tokenizer.pad_token_id

@@ -11,11 +11,18 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from amdllm.kernels import experts_triton, head_triton, layers_triton
+from amdllm.kernels import convolution_triton, experts_triton, head_triton, layers_triton
 from amdllm.kernels.experts_tiles import INSTINCT_TILES, SMALL_TILES
 
 # Any other argument points to values of the model's type.
-TYPES = {"labels": "*i64", "scales": "*fp32", "state": "*fp32", "direction": "fp32"}
+TYPES = {
+    "labels": "*i64",
+    "scales": "*fp32",
+    "state": "*fp32",
+    "direction": "fp32",
+    "positions": "*i32",
+    "shares": "*fp32",
+}
 TYPES |= dict.fromkeys(("tokens", "count", "width", "rows", "heads"), "i32")
 EXPERTS_TYPES = dict.fromkeys(("slots", "tokens", "bounds"), "*i32")
 
@@ -24,6 +31,7 @@ def settings_of(module, dtype, aligned):
     """Its constants, the types of its arguments, and the options of a launch."""
     if module is not experts_triton:
         known = {"BLOCK": module.BLOCK} | layers_triton.rotary_tile(128 if aligned else 80)
+        known |= {"CAP": 30.0 * aligned} | ({"TAPS": 4, "ROWS": module.ROWS} if module is convolution_triton else {})
         return known, TYPES, {"num_warps": module.NUM_WARPS}
     tile = (SMALL_TILES if dtype == "fp32" else INSTINCT_TILES).gate_up
     known = dict.fromkeys(("HIDDEN", "WIDTH"), 2048 if aligned else 2880) | {
@@ -54,7 +62,7 @@ def compile_kernel(module, kernel, architecture, dtype, aligned):
 
 
 if __name__ == "__main__":
-    modules = (experts_triton, head_triton, layers_triton)
+    modules = (convolution_triton, experts_triton, head_triton, layers_triton)
     kernels = [
         (module, member) for module in modules for name, member in vars(module).items() if name.endswith("_kernel")
     ]

@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from amdllm.kernels.attention import Packing, backends_for, reference_attention
+from amdllm.kernels.attention import Packing, backends_for, flash_attention, reference_attention
 from amdllm.kernels.checks import MismatchError, check_attention, check_long_attention
 
 
@@ -56,8 +57,15 @@ def test_the_check_rejects_attention_that_leaks_between_sequences():
 def test_flash_attn_comes_first_where_installed_and_gets_its_own_arguments(monkeypatch):
     """The stand-in follows flash-attn's documented signature, whose window does not count the token itself."""
 
-    def flash_attn_varlen_func(q, k, v, cu_q, cu_k, max_q, max_k, *, softmax_scale, causal, window_size):
-        assert causal and cu_q.dtype == cu_k.dtype == torch.int32 and max_q == max_k == cu_q.diff().max()
+    def flash_attn_varlen_func(
+        q, k, v, cu_q, cu_k, max_q, max_k, *, softmax_scale, causal, window_size, return_attn_probs
+    ):
+        assert (
+            not return_attn_probs
+            and causal
+            and cu_q.dtype == cu_k.dtype == torch.int32
+            and max_q == max_k == cu_q.diff().max()
+        )
         window = None if window_size[0] < 0 else window_size[0] + 1
         return reference_attention(q, k, v, Packing.of(cu_q), softmax_scale, window)
 
@@ -81,3 +89,22 @@ def test_only_the_long_check_rejects_a_kernel_that_forgets_distant_keys(with_pre
     check_attention(forgetful, 2, 1, *settings)
     with pytest.raises(MismatchError):
         check_long_attention(forgetful, *settings)
+
+
+@pytest.mark.parametrize("with_prefixes", [False, True])
+def test_every_backend_has_sinks_and_heads_too_wide_for_flash_attention(with_prefixes, device):
+    for backend in backends_for(device).values():
+        check_attention(backend, 4, 2, 64, True, torch.bfloat16, device, with_prefixes, with_sinks=True)
+        check_attention(backend, 2, 1, 512, False, torch.bfloat16, device, with_prefixes)
+
+
+def test_sinks_get_their_gradients_from_a_kernel_that_does_not_differentiate_its_log_sum_exp():
+    def kernel(query, key, value, packing, scale, window, with_log_sum):
+        output = reference_attention(query, key, value, packing, scale, window)
+        if not with_log_sum:
+            return output
+        ones, zeros = torch.ones_like(value).double(), torch.zeros(query.shape[1])
+        share = reference_attention(query.double(), key.double(), ones, packing, scale, window, zeros)[..., 0]
+        return output, share.logit().detach().float().T
+
+    check_attention(partial(flash_attention, kernel), 4, 2, 16, True, torch.float32, torch.device("cpu"), False, True)

@@ -3,13 +3,13 @@ from unittest import mock
 import pytest
 import torch
 
-from amdllm.kernels import experts_model
 from amdllm.kernels.checks import check_experts
 from amdllm.kernels.choice import Chooser
 from amdllm.kernels.contenders import Sizes
 from amdllm.kernels.experts import fused_experts
-from amdllm.kernels.experts_model import choose_experts, fuse_experts
 from amdllm.kernels.experts_tiles import SMALL_TILES, Tile, Tiles
+from amdllm.tuned_path import experts as experts_model
+from amdllm.tuned_path.experts import choose_experts, fuse_experts
 from tests.support.models import VOCABULARY, random_model
 
 pytestmark = pytest.mark.integration

@@ -67,9 +67,10 @@ def test_no_slice_holds_more_logits_than_allowed():
     assert sum(sizes) == 2 * 10 * 4000
 
 
+@pytest.mark.parametrize("cap", [0.0, 30.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_the_check_at_worker_start_accepts_the_kernels(dtype, device):
-    assert check_head(TRITON, 64, dtype, device) is None
+def test_the_check_at_worker_start_accepts_the_kernels(dtype, cap, device):
+    assert check_head(TRITON, 64, dtype, device, cap) is None
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,17 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
-from amdllm.models.families import ARCHITECTURES
+from amdllm.models.families import TESTED_FAMILIES
+from amdllm.models.loading import generator_class
 from amdllm.models.size import model_size
-from tests.support.models import PARTICULARS, SMALL
+from tests.support.models import SMALL, TOWERS, small_config
 
 PUBLISHED = [
     "Qwen--Qwen3-8B",
     "Qwen--Qwen3-30B-A3B",
+    "Qwen--Qwen3-VL-30B-A3B-Instruct",
     "deepseek-ai--DeepSeek-V3",
     "ibm-granite--granite-3.1-1b-a400m-instruct",
     "mistralai--Mixtral-8x7B-v0.1",
@@ -20,13 +22,15 @@ PUBLISHED = [
 
 def counted_by_transformers(config):
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config).num_parameters()
+        return generator_class(config).from_config(config).num_parameters()
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", TESTED_FAMILIES)
 def test_parameters_are_counted_as_transformers_builds_them(family):
-    config = AutoConfig.for_model(family, **SMALL | PARTICULARS.get(family, {}))
-    assert model_size(config.to_dict()).parameters() == pytest.approx(counted_by_transformers(config), rel=0.01)
+    config = small_config(family)
+    assert model_size(config.to_dict()).parameters() == pytest.approx(
+        counted_by_transformers(config), rel=0.06 if family in TOWERS else 0.01
+    )
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -49,7 +49,7 @@ def test_the_tuned_path_trains_as_verls_own_does(tied, strategy, dtype, assert_n
         ({"lora_rank": 4, "target_modules": ["q_proj", "lm_head"]}, {"head": "verl"}, "an adapter"),
         ({"override_config": {"attn_implementation": "eager"}}, {"attention": "eager", "head": "fused"}, None),
         ({"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}, {"head": "verl"}, None),
-        ({"use_remove_padding": False}, {"head": "verl"}, "needs packed batches"),
+        ({"use_remove_padding": False}, {"head": "fused"}, "use_remove_padding is off"),
     ],
     ids=["padded to a bucket", "reference", "lora", "lora on the head", "own attention", "verl's fused head", "padded"],
 )
@@ -67,14 +67,6 @@ def test_a_batch_that_needs_the_logits_gets_them(qwen, dtype, assert_near, tmp_p
     outputs = infer(engine, calculate_sum_pi_squared=True)
     assert outputs["sum_pi_squared"].min() > 0
     assert_near(outputs["log_probs"], plain_log_probs(qwen, engine))
-
-
-def test_a_model_that_does_not_fit_takes_verls_path_and_says_so(dtype, assert_near, tmp_path):
-    model = write_random_model(tmp_path, "gemma2", final_logit_softcapping=2.0, attn_logit_softcapping=None)
-    engine = build_engine(tmp_path, dtype=dtype)
-    assert engine.path["head"] == "verl"
-    assert all("Gemma2Config" in notice for notice in engine.notices) and len(engine.notices) == 2
-    assert_near(infer(engine)["log_probs"], plain_log_probs(model, engine))
 
 
 def test_operations_that_fail_their_check_fall_back_and_say_so(qwen, dtype, assert_near, tmp_path, monkeypatch):
@@ -110,7 +102,7 @@ def test_a_fused_operation_that_is_slower_on_any_rank_is_not_used(qwen, dtype, a
     def with_a_second_rank(self, operation, pair):
         slow = {"SwiGLU": 3.0, "AdamW": 4.0}.get(operation[0], 1.0)
         with monkeypatch.context() as patch:
-            patch.setattr(choice, "_from_every_rank", lambda own: [own, own | {pair[0].name: slow}])
+            patch.setattr(choice, "from_every_rank", lambda own: [own, own | {pair[0].name: slow}])
             return slowest(self, operation, pair)
 
     monkeypatch.setattr(contenders, "MARGIN", 1.05)
@@ -118,7 +110,7 @@ def test_a_fused_operation_that_is_slower_on_any_rank_is_not_used(qwen, dtype, a
     monkeypatch.setenv("AMDLLM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(choice, "time_contenders", made_up_times)
     monkeypatch.setattr(choice.Chooser, "_slowest_ranks_times", with_a_second_rank)
-    monkeypatch.setattr(engine_module, "Chooser", lambda sizes, _, *records: choice.Chooser(sizes, True, *records))
+    monkeypatch.setattr("amdllm.tuned_path.model.Chooser", lambda sizes, _: choice.Chooser(sizes, True))
     monkeypatch.setattr(EngineRegistry.get_engine_cls("language_model", "fsdp2"), "fuses", True)
 
     engine = build_engine(tmp_path, dtype=dtype)

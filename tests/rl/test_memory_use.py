@@ -8,12 +8,13 @@ import torch
 from amdllm.rl.memory.estimate import RUNTIME_BYTES
 from tests.support.engines import build_engine, train_step
 from tests.support.inputs import sums
-from tests.support.models import write_random_model
+from tests.support.models import PARTICULARS, write_random_model
 from tests.support.plans import node, plan, spelt_out
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("one_rank")]
 
 SIZES = {"hidden_size": 128, "intermediate_size": 512, "moe_intermediate_size": 128, "num_hidden_layers": 4}
+OTHERS = ("deepseek_v3", "gemma3", "gemma4", "glm4_moe", "gpt_oss", "olmo3", "qwen3_vl")
 SEQUENCES, MICRO_BATCH, PROMPT, RESPONSE = 8, 4, 32, 64
 JOB = f"""
     algorithm.adv_estimator=grpo rollout.n={SEQUENCES} data.train_batch_size=1 actor.ppo_mini_batch_size=1
@@ -31,11 +32,14 @@ def peak_bytes(work):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3_moe", *(pytest.param(name, marks=pytest.mark.modes) for name in OTHERS)]
+)
 def test_the_estimate_of_an_update_is_a_little_above_its_tensors(
     family, checkpointing, device, tmp_path, record_property
 ):
-    write_random_model(tmp_path, family, **SIZES)
+    layers = {"layer_types": 2 * types} if (types := PARTICULARS.get(family, {}).get("layer_types")) else {}
+    write_random_model(tmp_path, family, **SIZES | layers)
     argv = f"{JOB} model={tmp_path} model.enable_gradient_checkpointing={checkpointing}"
     argv += f" tuned_path.fused_layers={device.type != 'cpu'}"  # The engine fuses them only on a GPU.
     argv += f" tuned_path.fused_experts={device.type != 'cpu'}"

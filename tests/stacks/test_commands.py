@@ -31,7 +31,7 @@ def test_sft(two_ranks, tmp_path):
         done = training.end(0)
     first, *_, last = done.series("val/loss")
     assert len(done.workers("trainer")) == 2 and first > 3 and last < 0.8
-    assert done.workers("trainer")[0]["experts"] == "fused" or "is faster here" in done.stdout
+    assert done.workers("trainer")[0]["path"]["experts"] == "fused" or "is faster here" in done.stdout
 
 
 def test_evaluate(device):

@@ -12,6 +12,16 @@ from amdllm.models.tiny_config import CHAT_TEMPLATE, word_tokenizer
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "tie_word_embeddings": False}
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SIZES += ("vocab_size", "max_position_embeddings")
+QWEN_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "spatial_merge_size": 2}
+QWEN3_5 = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16}
+QWEN3_5 |= {"linear_conv_kernel_dim": 4, "full_attention_interval": 4}
+
+
+def with_tower(model_type, sizes, **text):
+    text |= {"model_type": f"{model_type}_text", **dict(zip(SIZES, sizes, strict=True))}
+    return {"model_type": model_type, "tie_word_embeddings": False, "text_config": text, "vision_config": QWEN_TOWER}
+
+
 # The sizes in the config.json of each model that a recipe names.
 MODELS = {
     "Qwen2-7B-Instruct": QWEN2 | dict(zip(SIZES, (3584, 18944, 28, 28, 4, 152064, 32768), strict=True)),
@@ -21,6 +31,16 @@ MODELS = {
     | dict(zip(SIZES, (4096, 11008, 30, 32, 32, 102400, 4096), strict=True)),
     "SmolLM2-135M-Instruct": {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True}
     | dict(zip(SIZES, (576, 1536, 30, 9, 3, 49152, 8192), strict=True)),
+    "Qwen3-VL-8B-Instruct": with_tower("qwen3_vl", (4096, 12288, 36, 32, 8, 151936, 262144), head_dim=128),
+    "Qwen3.5-27B": with_tower(
+        "qwen3_5", (5120, 17408, 64, 24, 4, 248320, 262144), linear_num_value_heads=48, **QWEN3_5
+    ),
+    "Qwen3.5-35B-A3B": with_tower(
+        "qwen3_5_moe",
+        (2048, None, 40, 16, 2, 248320, 262144),
+        **QWEN3_5 | {"linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8},
+        **{"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    ),
     "Qwen3-8B": {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "head_dim": 128}
     | dict(zip(SIZES, (4096, 12288, 36, 32, 8, 151936, 40960), strict=True)),
     "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 128}

@@ -12,6 +12,7 @@ from amdllm.rl.plan import make_plan
 from tests.support.inputs import described_model, sums
 
 VERSIONS = {"python": "3.12.3", "torch": "2.12.0", "verl": "0.9.0", "ray": "2.58.0", "vllm": "0.27.0", "amdsmi": "26.0"}
+VERSIONS |= {"fla": "0.6.2", "qwen_vl_utils": "0.0.14"}
 # What keeps a GPU recipe away from the hub.
 DATA = [f"data.train_files={sums(2048)}", f"data.val_files={sums(8, first=100_000)}"]
 OFFLINE = [f"model={described_model()}", *DATA]

@@ -24,9 +24,10 @@ _PATHS_AND_RUNTIMES = re.compile(r"(.*_)?(PYTHON)?(PATH|HOME|DIR|CACHE)|LD_.+|(G
 _NODE_SPECIFIC = re.compile(r".+_(SOCKET_IFNAME|HOST_IP|HOSTID|IB_HCA)")
 PACKAGES = (
     "torch", "triton", "transformers", "accelerate", "peft", "ray", "verl", "vllm", "sglang", "flash_attn", "amdsmi",
-    "tensorizer",
+    "tensorizer", "qwen_vl_utils",
 )  # fmt: skip
-DISTRIBUTIONS = {"aiter": "amd-aiter", "transfer_queue": "TransferQueue"}  # On PyPI, aiter is an unrelated package.
+# On PyPI, aiter is an unrelated package.
+DISTRIBUTIONS = {"aiter": "amd-aiter", "fla": "fla-core", "transfer_queue": "TransferQueue"}
 
 
 def shared_variables(env: Mapping[str, str]) -> dict[str, str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import ray
 import torch
-from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.base import BaseRollout
@@ -14,6 +13,7 @@ from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 from amdllm.core.cluster.nodes import pinned_to
 from amdllm.generation.engine import Batcher, GenerationRequest, stop_token_ids
+from amdllm.models.loading import load_generator
 from amdllm.patches.verl_workers import publish_server
 from amdllm.rl.fast.start.placement import placement_of_this_process
 
@@ -26,11 +26,11 @@ class Server:
     def __init__(self, config: Any, model_config: Any, rank: int) -> None:
         self.config, self.rank = config, rank
         self.model_config = model_config = omega_conf_to_dataclass(model_config)
-        model = AutoModelForCausalLM.from_pretrained(
+        model = load_generator(
             model_config.local_path,
             config=model_config.hf_config,
             dtype=PrecisionType.to_dtype(config.dtype),
-            attn_implementation="sdpa",
+            attn_implementation=None,  # SDPA, where the model has it. verl has asked for flash-attn.
             trust_remote_code=model_config.trust_remote_code,
         )
         self.stop_ids = frozenset() if config.ignore_eos else stop_token_ids(model, model_config.tokenizer)

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,55 +13,39 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id
+from verl.utils.model import extract_multi_modal_inputs
 from verl.utils.torch_dtypes import PrecisionType
 from verl.utils.ulysses import slice_input_tensor
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
-from amdllm.kernels.attention import Attention, Packing, backends_for
-from amdllm.kernels.choice import Chooser
-from amdllm.kernels.contenders import (
-    PLAIN,
-    Sizes,
-    attention_contenders,
-    check_attention_at,
-    head_contenders,
-    head_passes,
-    layer_contenders,
-    optimizer_contenders,
-)
-from amdllm.kernels.experts import architecture_of
-from amdllm.kernels.experts_model import WITH_TUNED_TILES, choose_experts
-from amdllm.kernels.head import Passes
+from amdllm.kernels.attention import Packing
+from amdllm.kernels.contenders import PLAIN, optimizer_contenders
 from amdllm.models.routing import expert_blocks
-from amdllm.models.size import expert_count, model_size
+from amdllm.models.size import model_size
 from amdllm.patches.verl_workers import (
     ENGINE_OVERRIDES,
+    PACKS_RECURRENT_LAYERS,
     SYNCED_WEIGHTS,
     OptionalOffload,
     attention_implementation,
     experts_kept_packed,
     with_checkpoint_names,
 )
-from amdllm.rl.config import is_wanted
+from amdllm.rl.config import is_wanted, wanted_here
 from amdllm.rl.fast import losses
 from amdllm.rl.fast.micro_batches import GroupedMicroBatches
-from amdllm.rl.fast.model import (
-    PACKED_ATTENTION,
-    Targets,
-    fuse_head,
-    fuse_layers,
-    fused_rotary,
-    pack_attention,
-    score_with,
-    unsupported_reason,
-)
 from amdllm.rl.fast.replay import ROUTES, RouterReplay
-from amdllm.rl.fast.shared_prompts import samples_of, share_prompts
+from amdllm.rl.fast.shared_prompts import MEDIA, SharedPrompts, share_prompts
 from amdllm.rl.planning.speed import PACKED_SYNC_BYTES
-from amdllm.tuned_files.training import delivered_tiles, report_use
+from amdllm.tuned_path.head import Targets
+from amdllm.tuned_path.model import TunedModel
+from amdllm.tuned_path.packing import packed_implementations
+from amdllm.tuned_path.support import has_recurrent_layers, packs_images
 
-ASSUMED = "The plan assumed {}. If the GPU runs out of memory, add tuned_path.{}=false."
+ULYSSES = "it does not cover Ulysses sequence parallelism"
+IMAGES = ("pixel_values", "pixel_values_videos", "input_features")  # With sound, as these are the same to packing.
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # They only mark images, for a mask.
 
 
 class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
@@ -70,45 +53,58 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
 
     fuses = True
     optimizer_config: Any
-    packing: Packing  # Of the current micro-batch.
+    tuned: TunedModel
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for patch in ENGINE_OVERRIDES:
             if any(map(is_wanted, patch.speeds_up)):
                 patch.require()
         super().__init__(*args, **kwargs)
-        self.path = {"attention": "verl"}
-        self.notices: list[str] = []
-        self.attention: Attention | None = None
-        self.fused_layers: list[str] = []
-        self.seconds: dict[str, dict[str, float]] = {}  # The times of each operation's contenders.
         self.must_pad = False
         self.device = torch.device(get_device_id())
         is_kept = is_wanted("resident_reference") and not self.engine_config.param_offload
         self.stays_on_device = is_kept or self.device.type == "cpu"
         self.dtype = PrecisionType.to_dtype((self.engine_config.mixed_precision or {}).get("param_dtype", "bf16"))
 
-    @cached_property
-    def chooser(self) -> Chooser:
-        sizes = Sizes.of(self.model_config.hf_config, self.dtype, self.device)
-        return Chooser(sizes, self.device.type != "cpu", self.notices, self.seconds)
+    @property
+    def path(self) -> dict[str, str]:
+        return self.tuned.path
+
+    @property
+    def notices(self) -> list[str]:
+        return self.tuned.notices
+
+    @property
+    def seconds(self) -> dict[str, dict[str, float]]:
+        """The times of each operation's contenders."""
+        return self.tuned.chooser.seconds
 
     @property
     def has_experts(self) -> bool:
-        return bool(expert_blocks(self.module) and expert_count(self.model_config.hf_config.to_dict()))
+        return bool(self.tuned.size and self.tuned.size.experts and expert_blocks(self.module))
 
     def initialize(self) -> None:
-        chosen_by_user = self.model_config.override_config.get("attn_implementation")
+        model = self.model_config
+        trusts_code = model.trust_remote_code
+        self.tuned = TunedModel(model.hf_config, wanted_here(), self.dtype, self.device, trusts_code, self.obstacles())
+        if chosen_by_user := model.override_config.get("attn_implementation"):
+            self.path["attention"] = chosen_by_user
         implementation = chosen_by_user or self.choose_attention()
-        self.path["attention"] = chosen_by_user or self.path["attention"]
         self.choose_optimizer()
         torch.manual_seed(self.engine_config.seed)  # verl would start a critic's head and any adapter unseeded.
-        with attention_implementation(self.model_config.hf_config, implementation):
+        with attention_implementation(model.hf_config, implementation, bool(self.tuned.mixer or self.must_pad)):
             super().initialize()
-        if self.attention:
-            pack_attention(self.module, self.attention, lambda: self.packing)
-            self.choose_layers()
-        self.choose_experts()
+        if self.tuned.mixer:
+            self.tuned.pack(self.module)
+        if self.fuses and self.tuned.mixer and not model.use_liger:
+            self.tuned.fuse_layers(self.module)
+        if self.fuses and not (model.use_liger or "_experts_implementation" in model.override_config):
+            self.tuned.fuse_experts(self.module)
+
+    def obstacles(self) -> dict[str, str]:
+        if self.use_ulysses_sp:
+            return dict.fromkeys(("packed_attention", "fused_head"), ULYSSES)
+        return {} if self.use_remove_padding else {"packed_attention": "use_remove_padding is off"}
 
     def choose_optimizer(self) -> None:
         steps_here = not (self.engine_config.forward_only or self.engine_config.offload_policy)
@@ -116,74 +112,43 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
             return
         config, given = self.optimizer_config, {**(self.optimizer_config.override_optimizer_config or {})}
         is_adamw = (config.optimizer_impl, config.optimizer) == ("torch.optim", "AdamW")
-        is_open = is_adamw and given.keys().isdisjoint({"fused", "foreach"})
-        if is_open and self.chooser.choose("AdamW", optimizer_contenders(self.chooser.sizes)) != PLAIN:
+        is_open, chooser = is_adamw and given.keys().isdisjoint({"fused", "foreach"}), self.tuned.chooser
+        if is_open and chooser.choose("AdamW", optimizer_contenders(chooser.sizes)) != PLAIN:
             self.optimizer_config = replace(config, override_optimizer_config=given | {"fused": True})
             self.path["optimizer"] = "fused"
 
-    def choose_layers(self) -> None:
-        if not self.fuses or self.model_config.use_liger or not self.may_use("fused_layers"):
-            return
-        layers = layer_contenders(self.chooser.sizes)
-        self.fused_layers = [name for name in layers if self.chooser.choose(name, layers[name]) != PLAIN]
-        fuse_layers(self.module, self.fused_layers)
-        if len(self.fused_layers) == len(layers):
-            self.path["layers"] = "fused"
-            return
-        self.path["layers"] = f"fused {' and '.join(self.fused_layers)}" if self.fused_layers else "verl"
-        self.notices.append(ASSUMED.format("fused layers", "fused_layers"))
-
-    def choose_experts(self) -> None:
-        is_chosen = self.model_config.use_liger or "_experts_implementation" in self.model_config.override_config
-        if not (self.fuses and is_wanted("fused_experts")) or is_chosen:
-            return
-        if path := choose_experts(self.module, self.chooser, delivered_tiles(architecture_of(self.device))):
-            self.path["experts"] = path
-            report_use(path == WITH_TUNED_TILES)
-        if path == "transformers" and not unsupported_reason(self.model_config.hf_config):
-            self.notices.append(ASSUMED.format("fused experts", "fused_experts"))
-
-    def choose_attention(self) -> str:
-        if self.may_use("packed_attention") and (
-            name := self.chooser.choose("Attention", attention_contenders(self.chooser.sizes))
-        ):
-            self.attention, self.path["attention"] = backends_for(self.device)[name], f"packed, {name}"
-            return PACKED_ATTENTION
-        if self.device.type != "cpu" and find_spec("flash_attn"):
+    def choose_attention(self) -> str | Mapping[str, str]:
+        config = self.model_config.hf_config
+        if self.tuned.choose_mixer():
+            return packed_implementations(config)
+        has_sinks = config.model_type == "gpt_oss"  # flash-attn and SDPA would both ignore them.
+        leaks = has_recurrent_layers(config.to_dict()) and config.model_type not in PACKS_RECURRENT_LAYERS
+        if self.device.type != "cpu" and find_spec("flash_attn") and not (has_sinks or leaks):
+            self.path["attention"] = "verl"
             return "flash_attention_2"
         if self.use_ulysses_sp:
-            raise RuntimeError("verl's Ulysses sequence parallelism needs flash-attn on a GPU")
+            raise RuntimeError("verl's Ulysses sequence parallelism needs flash-attn on a GPU, and plain attention")
         # Given a packed batch, SDPA would mask a square as wide as all of its sequences together.
-        self.must_pad, self.path["attention"] = True, "verl, padded SDPA"
-        return "sdpa"
-
-    def may_use(self, feature: str) -> bool:
-        if not is_wanted(feature):
-            return False
-        if self.use_ulysses_sp:
-            reason: str | None = "it does not cover Ulysses sequence parallelism"
-        elif not self.use_remove_padding or self.must_pad:
-            reason = "it needs packed batches"
-        else:
-            reason = None
-        if reason := unsupported_reason(self.model_config.hf_config) or reason:
-            self.notices.append(f"tuned_path.{feature} falls back to verl's path: {reason}.")
-        return not reason
+        self.must_pad, self.path["attention"] = True, f"verl, padded {'eager' if has_sinks else 'SDPA'}"
+        return "eager" if has_sinks else "sdpa"
 
     def forward_backward_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with fused_rotary(self.model_config.hf_config) if "rotary" in self.fused_layers else nullcontext():
+        with self.tuned.running(self.module):
             return super().forward_backward_batch(*args, **kwargs)
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict, dict]:
         if self.must_pad:
             tu.assign_non_tensor(micro_batch, use_remove_padding=False)
         inputs, output_args = super().prepare_model_inputs(micro_batch)
-        if self.attention:
-            offsets = micro_batch["input_ids"].offsets()
-            if output_args["pad_size"]:
-                offsets = torch.cat([offsets, offsets[-1:] + output_args["pad_size"]])
-            self.packing = Packing.of(offsets)
-        return inputs, output_args
+        if not self.tuned.mixer:
+            return inputs, output_args
+        if inputs.keys() & IMAGES and not packs_images(self.tuned.config.to_dict()):
+            raise RuntimeError("This model's images cannot be packed.\n  fix: tuned_path.packed_attention=false")
+        offsets = micro_batch["input_ids"].offsets()
+        if output_args["pad_size"]:
+            offsets = torch.cat([offsets, offsets[-1:] + output_args["pad_size"]])
+        self.tuned.take(Packing.of(offsets))
+        return {name: value for name, value in inputs.items() if name not in TOKEN_TYPES}, output_args
 
 
 # An engine registered for a vendor is preferred to verl's own, which is registered for the device alone.
@@ -197,17 +162,16 @@ class CriticEngine(TunedEngine, FSDPEngineWithValueHead):
 
 @on_gpus(model_type="language_model")
 class PolicyEngine(TunedEngine, GroupedMicroBatches):
-    passes: Passes | None = None
     replay: RouterReplay | None = None
 
     def initialize(self) -> None:
         SYNCED_WEIGHTS.require()
         super().initialize()
-        self.choose_head()
-        if self.passes and self.attention and is_wanted("shared_prompts") and not self.pad_to_length:
-            check = partial(check_attention_at, self.chooser.sizes, self.attention, with_prefixes=True)
-            if self.chooser.passes_everywhere("Attention to a shared prompt", check):
-                self.path["prompts"] = "shared"
+        self.path["head"] = "verl"
+        if not self.model_config.use_fused_kernels:
+            self.tuned.fuse_head(self.module)
+        if self.tuned.has_head and not self.pad_to_length:
+            self.tuned.choose_shared_prompts()
         if _replay_mode(self.engine_config) == "R3":
             self.replay = RouterReplay(self.module, model_size(self.model_config.hf_config.to_dict()))
             self.path["routing"] = "replayed"
@@ -229,29 +193,19 @@ class PolicyEngine(TunedEngine, GroupedMicroBatches):
     def shares_prompts_of(self, batch: TensorDict) -> bool:
         return "prompts" in self.path and not _needs_logits(batch)
 
-    def choose_head(self) -> None:
-        self.path["head"] = "verl"
-        if self.model_config.use_fused_kernels or not self.may_use("fused_head"):
-            return
-        if not (name := self.chooser.choose("The fused head", head_contenders(self.chooser.sizes))):
-            return
-        if fuse_head(self.module):
-            self.passes, self.path["head"] = head_passes(self.device)[name](), "fused"
-        else:
-            self.notices.append("tuned_path.fused_head falls back to verl's path: the head has a bias or an adapter.")
-
     def prepare_model_inputs(self, micro_batch: TensorDict) -> tuple[dict, dict]:
         inputs, output_args = super().prepare_model_inputs(micro_batch)
         shared = None
-        if self.passes and not _needs_logits(micro_batch):
-            positions = _response_positions(micro_batch)
-            labels, temperature = output_args["input_ids_rmpad_rolled"], output_args["temperature_rmpad"]
-            targets = Targets(positions, labels[positions], temperature[positions])
-            if self.shares_prompts_of(micro_batch) and (shared := share_prompts(samples_of(micro_batch), self.device)):
-                inputs |= {name: inputs[name][:, shared.tokens] for name in ("input_ids", "position_ids")}
-                self.packing, targets = shared.packing, replace(targets, positions=shared.predicting)
-            inputs["score"] = score_with(self.passes, targets, self.model_config.hf_config)
-            output_args["positions"] = positions
+        if self.tuned.has_head and not _needs_logits(micro_batch):
+            output_args["positions"] = positions = _response_positions(micro_batch)
+            targets = _targets(micro_batch, positions, output_args)
+            if self.shares_prompts_of(micro_batch) and (
+                shared := share_prompts(self.samples(micro_batch), self.device)
+            ):
+                inputs |= _shared_inputs(inputs, shared, micro_batch)
+                targets = replace(targets, positions=shared.predicting)
+                self.tuned.take(shared.packing)
+            inputs["score"] = self.tuned.score(targets)
         if self.replay and ROUTES in micro_batch:
             routes = micro_batch[ROUTES]
             self.replay.load(routes.values()[shared.tokens] if shared else self._as_inputs(routes, output_args))
@@ -275,6 +229,24 @@ class PolicyEngine(TunedEngine, GroupedMicroBatches):
         if is_update and is_wanted("reuse_log_probs"):
             losses.fill_old_log_probs(micro_batch, outputs["log_probs"].values()[_response_positions(micro_batch)])
         return outputs
+
+
+def _targets(micro_batch: TensorDict, positions: torch.Tensor, output_args: dict) -> Targets:
+    labels = output_args["input_ids_rmpad_rolled"][positions]
+    if "temperature_rmpad" in output_args:
+        return Targets(positions, labels, output_args["temperature_rmpad"][positions])
+    offsets = micro_batch["input_ids"].offsets()  # The batch is padded.
+    rows = torch.bucketize(positions, offsets[1:], right=True)
+    return Targets(rows * offsets.diff().max() + positions - offsets[rows], labels, output_args["temperature"][rows])
+
+
+def _shared_inputs(inputs: dict, shared: SharedPrompts, micro_batch: TensorDict) -> dict:
+    """The model's inputs with each prompt, and so each prompt's images, once."""
+    tokens = {name: inputs[name][..., shared.tokens] for name in ("input_ids", "position_ids")}
+    if not inputs.keys() & IMAGES:
+        return tokens
+    media = extract_multi_modal_inputs(micro_batch[MEDIA], shared.rows_with_media)
+    return tokens | {name: value for name, value in media.items() if name in inputs}
 
 
 def _for_every_token(

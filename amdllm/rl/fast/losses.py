@@ -1,4 +1,4 @@
-"""Which shortcuts verl's policy loss allows under a config. Any other loss function allows none."""
+"""What the tuned path reads from verl's policy loss and its batches, and writes into them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,20 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from verl.workers.utils.losses import ppo_loss
 
-# Each is a sum over samples of the advantage times something. clip_cov, kl_cov and geo_mean look at the micro-batch.
-WEIGHTED_BY_ADVANTAGE = ("vanilla", "gspo", "sapo", "gpg", "cispo", "dppo_tv", "dppo_kl")
 UNSCORED = torch.nan  # In place of old log-probabilities that the update's own forward pass will give.
-
-
-def is_sum_over_samples(actor: Any) -> bool:
-    """Whether the loss is the same for any split into micro-batches. `actor` is the actor's config."""
-    by_longest_response = actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None
-    return actor.policy_loss.get("loss_mode", "vanilla") in WEIGHTED_BY_ADVANTAGE and not by_longest_response
-
-
-def follows_advantage_alone(actor: Any) -> bool:
-    """Whether a sample without advantage adds nothing to the loss, nor to the metric of `calculate_entropy`."""
-    return is_sum_over_samples(actor) and not (actor.use_kl_loss or actor.entropy_coeff or actor.calculate_entropy)
 
 
 def config_of(loss_function: Callable | None) -> Any:

@@ -13,8 +13,9 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from amdllm.patches.verl_workers import micro_batches_from
 from amdllm.rl.config import is_wanted
-from amdllm.rl.fast import losses
+from amdllm.rl.fast import losses, shortcuts
 from amdllm.rl.fast.shared_prompts import Sample, samples_of
+from amdllm.tuned_path.model import TunedModel
 
 PARTS = ("shared_prompts", "skip_zero_gradients", "reuse_log_probs")
 SAVED_WIDTHS = 8  # A layer keeps at least this many hidden sizes of a token for the backward pass.
@@ -73,22 +74,23 @@ def _fill(samples: Sequence[Sample], budget: Budget, limit: int) -> list[list[Sa
 
 class GroupedMicroBatches(FSDPEngineWithLMHead):
     device: torch.device
+    tuned: TunedModel
     shares_prompts_of: Callable[[TensorDict], bool]
 
     def forward_backward_batch(
         self, data: TensorDict, loss_function: Callable | None, forward_only: bool = False
     ) -> Any:
         actor = losses.config_of(loss_function)
-        any_split_will_do = losses.is_sum_over_samples(actor) if actor else loss_function is None
+        any_split_will_do = shortcuts.is_sum_over_samples(actor) if actor else loss_function is None
         is_bound = self.use_ulysses_sp or _setting(data, "force_group_size", 1) > 1
         if is_bound or not any_split_will_do or not any(map(is_wanted, PARTS)):
             return super().forward_backward_batch(data, loss_function, forward_only)
 
         idle: set[int] = set()
         needs_every_row = forward_only or _setting(data, "return_model_output") or _setting(data, "calculate_entropy")
-        if is_wanted("skip_zero_gradients") and not needs_every_row and losses.follows_advantage_alone(actor):
+        if is_wanted("skip_zero_gradients") and not needs_every_row and shortcuts.follows_advantage_alone(actor):
             idle = losses.rows_without_advantage(data)
-        rows = split(samples_of(data), idle, self._budget(data), self._max_over_ranks)
+        rows = split(self.samples(data), idle, self._budget(data), self._max_over_ranks)
         data = data.select(*data.keys())  # `copy` would also clone each setting.
         tu.assign_non_tensor(data, use_dynamic_bsz=True)  # Only then does verl put the outputs back in order.
         with micro_batches_from(lambda data: ([tu.index_select_tensor_dict(data, run) for run in rows], rows)):
@@ -97,13 +99,16 @@ class GroupedMicroBatches(FSDPEngineWithLMHead):
             _count_as_unclipped(outputs["metrics"], data["response_mask"], [row for run in rows for row in run])
         return outputs
 
+    def samples(self, data: TensorDict) -> list[Sample]:
+        ids = (getattr(self.tuned.config, f"{kind}_token_id", None) for kind in ("image", "video"))
+        return samples_of(data, [each for each in ids if each is not None])
+
     def _budget(self, data: TensorDict) -> Budget:
         if not _setting(data, "use_dynamic_bsz", True):
             return Budget(data["micro_batch_size_per_gpu"], in_tokens=False)
         repeat_share = 1.0
-        if self.shares_prompts_of(data):  # A repeated prefix costs the memory of its keys and values.
-            config = self.model_config.hf_config
-            repeat_share = 2 * config.num_key_value_heads / config.num_attention_heads / SAVED_WIDTHS
+        if self.shares_prompts_of(data) and (size := self.tuned.size):  # A repeated prefix costs its keys and values.
+            repeat_share = 2 * size.kv_width / max(size.query_width, size.hidden) / SAVED_WIDTHS
         return Budget(data["max_token_len_per_gpu"], in_tokens=True, repeat_share=repeat_share)
 
     def _max_over_ranks(self, count: int) -> int:

@@ -20,7 +20,7 @@ from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 
 from amdllm.patches.verl_trainer import MiniBatchHooks, Phase
 from amdllm.rl.config import is_wanted
-from amdllm.rl.fast import losses
+from amdllm.rl.fast import losses, shortcuts
 
 PARTS = ("shared_prompts", "skip_zero_gradients", "reuse_log_probs")
 # With one mini-batch, the pass for old log-probabilities remains only to measure entropy and the rollout gap.
@@ -88,7 +88,9 @@ class MiniBatchGrouping(MiniBatchHooks):
 
     def compute_old_log_probs(self, original: Phase, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         """Skip the first mini-batch, whose update runs a forward pass with the old weights anyway."""
-        if not (is_wanted("reuse_log_probs") and self._may_reorder(batch) and _can_reuse_log_probs(self.config)):
+        if not (
+            is_wanted("reuse_log_probs") and self._may_reorder(batch) and shortcuts.can_reuse_log_probs(self.config)
+        ):
             return original(batch, metrics)
         first = self._mini_batch_size // self._ranks
         group = self.config.actor_rollout_ref.rollout.n
@@ -118,7 +120,9 @@ class MiniBatchGrouping(MiniBatchHooks):
 
     def update(self, original: Phase, batch: KVBatchMeta, metrics: dict) -> KVBatchMeta:
         """Rebalance each mini-batch by its samples with nonzero advantage, so that no rank idles."""
-        skips = is_wanted("skip_zero_gradients") and losses.follows_advantage_alone(self.config.actor_rollout_ref.actor)
+        skips = is_wanted("skip_zero_gradients") and shortcuts.follows_advantage_alone(
+            self.config.actor_rollout_ref.actor
+        )
         if skips and self._may_reorder(batch) and self._ranks > 1:
             rows = _rows(batch, losses.rows_without_advantage(_read(batch, "advantages", "response_mask")))
             rows = [rows[position] for position in by_mini_batch(len(batch), self._mini_batch_size, self._ranks)]
@@ -139,22 +143,6 @@ class MiniBatchGrouping(MiniBatchHooks):
         if actor.strategy not in ("fsdp", "fsdp2") or actor.shuffle or len(batch) % self._mini_batch_size:
             return False
         return actor.ulysses_sequence_parallel_size == actor.fsdp_config.ulysses_sequence_parallel_size == 1
-
-
-def _can_reuse_log_probs(config: Any) -> bool:
-    """Whether the old log-probabilities are read only by the loss, once, under the weights that they describe."""
-    algorithm, policy = config.algorithm, config.actor_rollout_ref
-    correction = algorithm.get("rollout_correction") or {}
-    others = (
-        algorithm.use_kl_in_reward,
-        "token_baseline" in str(algorithm.adv_estimator),
-        any(correction.get(key) for key in ("bypass_mode", "rollout_is", "rollout_rs")),
-        policy.actor.ppo_epochs > 1,
-        policy.actor.get("calculate_sum_pi_squared"),
-        policy.model.lora_adapter_path,  # Its own config may ask for dropout.
-        config.trainer.v1.trainer_mode == "separate_async",  # That one scores with weights that it has put aside.
-    )
-    return not any(others)
 
 
 def _read(batch: KVBatchMeta, *fields: str) -> TensorDict:

@@ -23,10 +23,10 @@ from amdllm.patches.verl_workers import around_fetching, create_agent_loops_with
 from amdllm.rl.config import is_wanted
 from amdllm.rl.fast.affinity import keep_groups_together, may_keep_groups_together
 from amdllm.rl.fast.heap import freeze_heap
+from amdllm.rl.fast.shared_prompts import MEDIA
 
 MAX_CACHED_CHATS = 256  # A prompt's samples come one after the other.
 _locate = lru_cache(hydra.utils.get_object)
-MEDIA = "multi_modal_inputs"
 # Tensors that only the controller reads.
 CONTROLLER_ONLY = {
     "rm_scores", "token_level_scores", "token_level_rewards", "rollout_log_probs", "log_probs", "entropy",

@@ -46,7 +46,7 @@ def prefer_sleep_mode_off(
     Otherwise `asleep`, the best settings with it on.
     """
     is_open = draft[SLEEPS] and not (draft.is_given(SLEEPS) or draft.is_given(SHARE))
-    if not (is_open and has_quick_sync_steps(draft)):
+    if not (is_open and has_quick_sync_steps(draft) and _has_known_cache(load)):
         return asleep
     needed = RESIDENT_MARGIN * rollout_bytes(load, draft.__getitem__, _cached_tokens(draft))
     share = math.ceil(20 * needed / load.gpu_bytes) / 20
@@ -57,6 +57,12 @@ def prefer_sleep_mode_off(
     budget = BUDGET[ACTOR]
     is_efficient = budget not in asleep or resident[budget] >= min(asleep[budget], 2 * EFFICIENT_TOKENS)
     return resident if has_same_switches and is_efficient else asleep
+
+
+def _has_known_cache(load: Load) -> bool:
+    """vLLM also sets memory aside for a vision tower and for recurrent states, by rules of its own."""
+    size = load.sizes[ACTOR]
+    return size.is_tested and not (size.tower or size.delta)
 
 
 def _cached_tokens(draft: Draft) -> int:
@@ -80,7 +86,7 @@ def start_beside_the_ranks(draft: Draft, resources: Resources, load: Load, env: 
 def _is_estimated_well(draft: Draft, load: Load) -> bool:
     has_more = load.has_reward_model or draft[f"{ROLLOUT}.quantization"] or draft[f"{ROLLOUT}.mtp.enable"]
     is_colocated = draft["trainer.v1.trainer_mode"] != "separate_async"
-    if has_more or not (load.sizes[ACTOR].is_plain and is_colocated and set(draft[OPTIONS] or ()) <= KNOWN_OPTIONS):
+    if has_more or not (_has_known_cache(load) and is_colocated and set(draft[OPTIONS] or ()) <= KNOWN_OPTIONS):
         return False
     tokens, value_bytes = draft[f"{ROLLOUT}.max_num_batched_tokens"], bytes_of(draft[f"{ROLLOUT}.dtype"])
     return (

@@ -13,6 +13,7 @@ from amdllm.models.size import ModelSize
 from amdllm.rl.planning.batches import MICRO_BATCH
 from amdllm.rl.planning.lengths import BUDGET, CRITIC_BUDGET
 from amdllm.rl.planning.parallel import EP, FSDP, TP
+from amdllm.rl.planning.tuned_path import MODELS
 
 OPTIONS = f"{ROLLOUT}.engine_kwargs.vllm"
 CACHE = f"{OPTIONS}.kv_cache_memory_bytes"
@@ -26,7 +27,6 @@ ROLLOUT_WORKING_BYTES = 2 * GIB  # vLLM's activations and graphs, beside its log
 REWARD_MODEL_RUNTIME_BYTES = 2 * GIB  # The same, of a reward model that shares the GPU.
 HEAD_SLICE = 2**28  # The logits that the fused head holds at a time.
 SHARE, REWARD_MODEL_SHARE = f"{ROLLOUT}.gpu_memory_utilization", f"{REWARD_MODEL}.rollout.gpu_memory_utilization"
-MODELS = {ACTOR: MODEL, REFERENCE: MODEL, "critic": "critic.model"}
 
 
 def read_fixed_cache(draft: Draft) -> None:
@@ -55,6 +55,8 @@ class Load:
     fused_layers: frozenset[str]  # The roles that have them.
     fused_experts: frozenset[str]
     lora_rank: int
+    guessed: frozenset[str] = frozenset()  # The roles whose activations are not well known.
+    image_tokens: int = 0  # The most that a sequence has.
     has_reward_model: bool = False  # A reward model on the same GPUs.
     may_keep_reference: bool = False  # Whether it may stay on the GPU. verl itself always offloads it.
 
@@ -109,7 +111,9 @@ def cache_shortfall(load: Load, settings: Settings) -> int:
     """The bytes that the KV cache lacks for one sequence of the full context, without which vLLM does not start."""
     rollout = _Rollout(load, settings)
     tokens = settings(CONTEXT) or load.sizes[ACTOR].positions or load.sequence_tokens
-    return max(tokens * load.sizes[ACTOR].cache_bytes(settings(TP), rollout.value_bytes) - rollout.cache, 0)
+    size = load.sizes[ACTOR]
+    state = size.delta.state_bytes // settings(TP) if size.delta else 0
+    return max(tokens * size.cache_bytes(settings(TP), rollout.value_bytes) + state - rollout.cache, 0)
 
 
 def rollout_bytes(load: Load, settings: Settings, cached_tokens: int) -> int:
@@ -182,10 +186,13 @@ class _Engine:
         size, tokens = self.size, self._tokens(self.role)
         saved = size.saved_bytes(self.value_bytes, self.role in self.load.fused_layers, self.has_fused_experts)
         in_flight = size.in_flight_bytes(self.value_bytes, self.has_fused_experts)
-        if self.settings(f"{MODELS[self.role]}.enable_gradient_checkpointing"):
+        if is_checkpointed := self.settings(f"{MODELS[self.role]}.enable_gradient_checkpointing"):
             kept, in_layer = size.layers * size.hidden * self.value_bytes, saved + in_flight
         else:
             kept, in_layer = size.layers * saved, in_flight
+        if size.tower:
+            image_share = min(self.load.image_tokens / self.load.sequence_tokens, 1)
+            kept += int(image_share * size.tower.saved_bytes(self.value_bytes, is_checkpointed))
         shard = 0 if self.on_host else self._sharded(self.trained)
         gradients = max(shard, self._accumulated())
         # A unit's whole gradient exists in the compute type, and once more in float32 while it is reduced.

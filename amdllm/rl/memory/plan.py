@@ -9,14 +9,18 @@ from amdllm.core.planning.draft import ACTOR, GPUS, MODEL, NODES, REWARD_MODEL, 
 from amdllm.core.planning.environment import Environment
 from amdllm.core.planning.resources import Resources
 from amdllm.core.problems import error
+from amdllm.models.families import family_of
+from amdllm.models.plan import length_key
 from amdllm.models.size import ModelSize
 from amdllm.rl.config import wanted_parts
 from amdllm.rl.memory.engines import place_reward_model, prefer_sleep_mode_off, start_beside_the_ranks
-from amdllm.rl.memory.estimate import CACHE, MODELS, Load, Parts, Settings, cache_shortfall, estimate, read_fixed_cache
+from amdllm.rl.memory.estimate import CACHE, Load, Parts, Settings, cache_shortfall, estimate, read_fixed_cache
 from amdllm.rl.memory.search import REFERENCE_OFFLOAD, Changes, Search, changed, fits
 from amdllm.rl.planning import parallel
 from amdllm.rl.planning.batches import is_dynamic, passes, samples_in_pass, samples_per_rank
 from amdllm.rl.planning.lengths import longest_sequence, sequence_shards
+from amdllm.rl.planning.tuned_path import lacks_delta_kernels, model_obstacles
+from amdllm.tuned_path.support import Obstacles
 
 STRATEGY = f"{ACTOR}.strategy"
 
@@ -43,14 +47,16 @@ class Memory:
         return totals | {"phases_gib": phases, "assumes_fixes": self.assumes_fixes}
 
 
-def plan_memory(draft: Draft, resources: Resources, sizes: dict[str, ModelSize], env: Environment) -> Memory | None:
+def plan_memory(
+    draft: Draft, resources: Resources, sizes: dict[str, ModelSize], env: Environment, may_have_images: bool
+) -> Memory | None:
     if resources.platform == "cpu":
         return None
     gpu_bytes = int(draft["memory.gpu_gib"] * GIB) if draft["memory.gpu_gib"] else resources.gpu_bytes
     read_fixed_cache(draft)
     if draft[f"{REWARD_MODEL}.enable"]:
         place_reward_model(draft, sizes.get(REWARD_MODEL), gpu_bytes)
-    load = _load(draft, sizes, gpu_bytes)
+    load = _load(draft, resources, sizes, gpu_bytes, may_have_images)
     if not (load and draft["memory.check"]) and _may_keep_reference(draft):
         draft.derive(REFERENCE_OFFLOAD, True, "As in verl, since it is not known to fit.")
     if not load:
@@ -62,7 +68,9 @@ def plan_memory(draft: Draft, resources: Resources, sizes: dict[str, ModelSize],
     return Memory(load.gpu_bytes, as_given or estimate(load, cache(draft.__getitem__)), assumes_fixes)
 
 
-def _load(draft: Draft, sizes: dict[str, ModelSize], gpu_bytes: int | None) -> Load | None:
+def _load(
+    draft: Draft, resources: Resources, sizes: dict[str, ModelSize], gpu_bytes: int | None, may_have_images: bool
+) -> Load | None:
     roles = parallel.roles(draft)
     if not all(role in sizes for role in roles):
         return None
@@ -72,6 +80,7 @@ def _load(draft: Draft, sizes: dict[str, ModelSize], gpu_bytes: int | None) -> L
             suggest = {"memory.check": False} if gpu_bytes else {"memory.gpu_gib": 80}
             draft.advise(f"Memory was not checked: {why}.", *suggest, suggest=suggest)
         return None
+    off = {role: model_obstacles(draft, role, sizes[role]) for role in roles}
     return Load(
         sizes={role: sizes[role] for role in roles},
         gpu_bytes=gpu_bytes,
@@ -80,9 +89,11 @@ def _load(draft: Draft, sizes: dict[str, ModelSize], gpu_bytes: int | None) -> L
         shares={role: _share(draft, role) for role in passes(draft)},
         sequence_shards={role: sequence_shards(draft, role) for role in passes(draft)},
         is_dynamic={role: is_dynamic(draft, role) for role in passes(draft)},
-        fused_head=_has_fused_head(draft, sizes[ACTOR]),
-        fused_layers=frozenset(role for role in roles if _has_fused_layers(draft, role, sizes[role])),
-        fused_experts=frozenset(role for role in roles if _has_fused_experts(draft, role, sizes[role])),
+        fused_head=bool(draft[f"{MODEL}.use_fused_kernels"]) or "fused_head" not in off[ACTOR],
+        fused_layers=frozenset(role for role in roles if "fused_layers" not in off[role]),
+        fused_experts=frozenset(role for role in roles if "fused_experts" not in off[role]),
+        guessed=frozenset(role for role in roles if _is_guessed(sizes[role], off[role], resources)),
+        image_tokens=draft[length_key(draft, "prompt")] * may_have_images,
         lora_rank=draft.lora_rank,
         has_reward_model=draft[f"{REWARD_MODEL}.enable"] and not draft[f"{REWARD_MODEL}.enable_resource_pool"],
         may_keep_reference=_may_keep_reference(draft),
@@ -98,26 +109,11 @@ def _share(draft: Draft, role: str) -> int:
     return samples_in_pass(draft, role) if is_dynamic(draft, role) else samples_per_rank(draft, role)
 
 
-def _has_fused_head(draft: Draft, size: ModelSize) -> bool:
-    if draft[f"{MODEL}.use_fused_kernels"]:
-        return True
-    needs_logits = draft["distillation.enabled"] or draft[f"{ACTOR}.calculate_sum_pi_squared"]
-    return _is_on_tuned_path(draft, ACTOR, size, "fused_head") and not needs_logits
-
-
-def _has_fused_layers(draft: Draft, role: str, size: ModelSize) -> bool:
-    has_own_attention = draft[f"{MODELS[role]}.override_config.attn_implementation"]
-    return _is_on_tuned_path(draft, role, size, "packed_attention", "fused_layers") and not has_own_attention
-
-
-def _has_fused_experts(draft: Draft, role: str, size: ModelSize) -> bool:
-    is_chosen = draft[f"{MODELS[role]}.use_liger"] or draft[f"{MODELS[role]}.override_config._experts_implementation"]
-    return size.is_plain and not is_chosen and "fused_experts" in wanted_parts(draft["tuned_path"])
-
-
-def _is_on_tuned_path(draft: Draft, role: str, size: ModelSize, *parts: str) -> bool:
-    is_covered = size.is_plain and draft[f"{MODELS[role]}.use_remove_padding"] and sequence_shards(draft, role) == 1
-    return bool(is_covered and set(parts) <= set(wanted_parts(draft["tuned_path"])))
+def _is_guessed(size: ModelSize, off: Obstacles, resources: Resources) -> bool:
+    """Whether the model's layers may keep far more than the estimate counts, as eager attention does."""
+    is_unusual = size.delta or family_of(size.family).expert_bias
+    lacks_kernels = (is_unusual and "packed_attention" in off) or (size.delta and lacks_delta_kernels(resources))
+    return not size.is_tested or bool(lacks_kernels)
 
 
 def _fit(draft: Draft, load: Load) -> dict[str, Parts] | None:

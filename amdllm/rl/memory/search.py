@@ -121,7 +121,7 @@ class Search:
         options = {key: values(key) for key in keys}
         for role in trained:
             key = f"{MODELS[role]}.enable_gradient_checkpointing"
-            is_guess = not self.load.sizes[role].is_plain and self.is_free(key)  # Its layers may keep far more.
+            is_guess = role in self.load.guessed and self.is_free(key)
             options[key] = [True] if is_guess else values(key)
         if REFERENCE in self.load.sizes and self.load.may_keep_reference:
             options[REFERENCE_OFFLOAD] = values(REFERENCE_OFFLOAD)

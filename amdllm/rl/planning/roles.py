@@ -7,12 +7,12 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from amdllm.core.config.workarounds import load_workarounds, version_is_in
-from amdllm.core.planning.draft import ACTOR, MODEL, POLICY_PATH, REWARD_MODEL, ROLLOUT, Draft
+from amdllm.core.planning.draft import ACTOR, CRITIC_PATH, MODEL, POLICY_PATH, REWARD_MODEL, ROLLOUT, Draft
 from amdllm.core.planning.resources import Reach, Resources
 from amdllm.core.problems import error, warning
 from amdllm.models.chat import Chat
 from amdllm.models.plan import ModelNotFoundError, chat_of, lacks_template, read_model
-from amdllm.models.size import ModelSize
+from amdllm.models.size import ModelSize, first_value, text_sections
 from amdllm.models.tokenizer import BrokenTokenizerError, FileTokenizer
 from amdllm.rewards.dry_run import KEY, OUR_MODULES
 from amdllm.rewards.scorer import BY_MODEL, Scorer
@@ -41,6 +41,17 @@ def follow_scorer(draft: Draft) -> None:
         draft.derive(SWITCH, True, f"{KEY} names it.")
         if not draft[SWITCH]:
             draft.reject("The scorer names the reward model, which is off.", SWITCH, KEY, suggest={SWITCH: True})
+
+
+def check_trainable(draft: Draft, sizes: dict[str, ModelSize]) -> None:
+    """verl's FSDP engine casts a quantised checkpoint's weights without their scales, and vLLM expects them back."""
+    for role, key in ((ACTOR, POLICY_PATH), ("critic", CRITIC_PATH)):
+        stored = role in sizes and first_value(text_sections(sizes[role].config), "quantization_config")
+        if stored and draft[f"{role}.strategy"] in ("fsdp", "fsdp2") and not draft[f"{ACTOR}.fsdp_config.qat.enable"]:
+            method = stored.get("quant_method", "quantised") if isinstance(stored, dict) else "quantised"
+            named_by = key if draft.is_given(key) else "model"
+            message = f"{draft[key]} has {method} weights, which verl cannot train with FSDP."
+            draft.problems.append(error(message, named_by, fix=f"{named_by}= the same model in bfloat16"))
 
 
 def check_serving(draft: Draft, resources: Resources) -> None:

@@ -10,7 +10,7 @@ from vllm.config import DeviceConfig, ParallelConfig, VllmConfig, set_current_vl
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 
-from amdllm.models.families import ARCHITECTURES
+from amdllm.models.families import TESTED_FAMILIES
 from amdllm.patches.verl_workers import with_checkpoint_names
 from tests.support.models import write_random_model
 
@@ -44,7 +44,7 @@ def empty_model(model_config, monkeypatch, tmp_path):
     distributed.destroy_distributed_environment()
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", TESTED_FAMILIES)
 def test_a_weight_sync_gives_vllm_what_the_saved_model_does(architecture, empty_model, tmp_path):
     from verl.utils.model import convert_weight_keys
     from verl.utils.vllm.patch import patch_vllm_moe_model_weight_loader

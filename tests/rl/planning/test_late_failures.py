@@ -38,6 +38,7 @@ def test_fp8_blocks_that_tensor_parallelism_splits_are_refused(stored, tmp_path)
     blocks = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}} if stored else {}
     (model / "config.json").write_text(json.dumps(config | blocks))
     argv = [f"model={model}", f"{TP}=4", *spelt_out("" if stored else "rollout.quantization=fp8")]
+    argv += spelt_out("actor.fsdp_config.qat.enable=true" * stored)
     (problem,) = errors(qwen_plan(*argv))
     assert "192 features of the experts" in problem.message and problem.fix == f"{TP}=2"
     assert not errors(qwen_plan(*argv, problem.fix))

@@ -10,7 +10,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 __version__ = "2.8.3"
 SHARING = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -29,12 +29,14 @@ def flash_attn_varlen_func(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
+    return_attn_probs: bool = False,
 ) -> Tensor:
     if not _takes_shared_heads(q.shape[1], k.shape[1], q.shape[2], q.dtype, q.device):
         k, v = _repeated(q, k), _repeated(q, v)
     bounds = (cu_seqlens_q.int(), cu_seqlens_k.int(), int(max_seqlen_q), int(max_seqlen_k))
     window = (window_size[0], 0 if causal else window_size[1])
-    return varlen_attn(q, k, v, *bounds, scale=softmax_scale, window_size=window, **SHARING)
+    log_sum = AuxRequest(lse=return_attn_probs)
+    return varlen_attn(q, k, v, *bounds, scale=softmax_scale, window_size=window, return_aux=log_sum, **SHARING)
 
 
 def flash_attn_func(

@@ -15,6 +15,8 @@ from amdllm.kernels.experts import fused_experts
 from amdllm.kernels.experts_tiles import Tiles, nearest_tiles
 from amdllm.models.size import expert_count, model_size
 from amdllm.patches.transformers import GRANITE_EXPERTS_FORWARD, has_default_gate
+from amdllm.tuned_path.head import transformers_model
+from amdllm.tuned_path.layers import is_silu
 
 IMPLEMENTATION = "amdllm_fused"
 WITH_TUNED_TILES = "fused, with tuned tiles"
@@ -24,11 +26,11 @@ TunedConfigs = Mapping[int, Mapping[str, Mapping[str, int]]]
 
 def choose_experts(wrapped: nn.Module, chooser: Chooser, configs: TunedConfigs) -> str | None:
     """Fuse the model's experts if that is right and no slower. Returns what runs them, or None if it has none."""
-    model = next(module for module in wrapped.modules() if isinstance(module, PreTrainedModel))
+    model = transformers_model(wrapped)
     if not (layers := expert_layers(model)) or not expert_count(model.config.to_dict()):
         return None
     if reason := next(filter(None, map(_unsupported_reason, layers)), None):
-        chooser.notices.append(f"tuned_path.fused_experts falls back to transformers' experts: {reason}.")
+        chooser.notices.append(f"tuned_path.fused_experts falls back: {reason}.")
         return "transformers"
     size, is_16_bit = model_size(model.config.to_dict()), chooser.sizes.dtype.itemsize == 2
     tuned = {tokens: Tiles.of(each) for tokens, each in configs.items() if is_16_bit}
@@ -54,16 +56,12 @@ def fuse_experts(model: PreTrainedModel, tuned: Mapping[int, Tiles]) -> None:
 
 def _unsupported_reason(layer: Any) -> str | None:
     if _is_old_granite(layer):
-        return None if _is_silu(layer.activation) else "their activation is not SiLU"
+        return None if is_silu(layer.activation) else "their activation is not SiLU"
     if layer.has_bias:
         return "they have biases"
-    if not (layer.has_gate and has_default_gate(layer) and _is_silu(layer.act_fn)):
+    if not (layer.has_gate and has_default_gate(layer) and is_silu(layer.act_fn)):
         return "their activation is not SwiGLU"
     return "their weights have another layout" if layer.is_transposed or not layer.is_concatenated else None
-
-
-def _is_silu(activation: Any) -> bool:
-    return type(activation).__name__ in ("SiLU", "SiLUActivation")
 
 
 def _experts_forward(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

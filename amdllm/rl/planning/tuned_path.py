@@ -1,0 +1,153 @@
+"""Which parts of the tuned path a job gets, and why not the others. Each worker still checks and times its kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from amdllm.core.cache import cached_on_disk
+from amdllm.core.child import ChildError, ChildProcess
+from amdllm.core.hardware.node import package_version
+from amdllm.core.planning.draft import ACTOR, MODEL, REFERENCE, ROLLOUT, Draft
+from amdllm.core.planning.resources import Resources
+from amdllm.core.problems import warning
+from amdllm.data.plan import DatasetPlan
+from amdllm.models.size import ModelSize
+from amdllm.rl.fast import shortcuts
+from amdllm.rl.planning.lengths import sequence_shards
+from amdllm.rl.planning.parallel import FSDP
+from amdllm.tuned_path.support import Findings, Obstacles, obstacles_in, packs_images, with_dependents
+
+MODELS = {ACTOR: MODEL, REFERENCE: MODEL, "critic": "critic.model"}
+ON_GPUS = ("fused_layers", "fused_experts", "fused_optimizer")
+ON_EVERY_ENGINE = ("enabled", "quick_start", "quick_steps")
+TRIED = ("packed_attention", "fused_head")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    on: bool
+    reason: str
+
+
+def keep_images_unpacked(draft: Draft, size: ModelSize | None, datasets: Sequence[DatasetPlan]) -> None:
+    """Call this before the workers' environment is planned."""
+    if size and size.tower and not packs_images(size.config) and may_have_images(draft, datasets):
+        key, reason = "tuned_path.packed_attention", "This model's images need a mask that packed attention lacks."
+        draft.derive(key, False, reason)
+        if draft[key] and draft["tuned_path.enabled"] and any(dataset.has_media for dataset in datasets):
+            draft.reject(reason, key, suggest={key: False})
+
+
+def may_have_images(draft: Draft, datasets: Sequence[DatasetPlan]) -> bool:
+    """Rows that were not read may have some, and so may a tool's results."""
+    has_tools = draft[f"{ROLLOUT}.agent.default_agent_loop"] != "single_turn_agent"
+    return has_tools or not datasets or any(dataset.has_media or not dataset.is_known for dataset in datasets)
+
+
+def check_delta_kernels(draft: Draft, resources: Resources, size: ModelSize | None) -> None:
+    if size and size.delta and lacks_delta_kernels(resources) and draft[f"{ACTOR}.strategy"] in ("fsdp", "fsdp2"):
+        message = "flash-linear-attention is missing, so the gated-delta layers will train on slow PyTorch code."
+        draft.problems.append(warning(message, "model", fix="pip install fla-core, on every node"))
+
+
+def lacks_delta_kernels(resources: Resources) -> bool:
+    is_known = resources.platform != "cpu" and not resources.assumed
+    return is_known and not all("fla" in node.versions for node in resources.nodes)
+
+
+def model_obstacles(draft: Draft, role: str, size: ModelSize | None) -> Obstacles:
+    """Why a role's model does not get a part: by the part's own key, by verl's keys, or by the model itself."""
+    model = MODELS[role]
+    by_keys = {
+        "packed_attention": _first_set(draft, f"{model}.override_config.attn_implementation"),
+        "fused_layers": _first_set(draft, f"{model}.use_liger"),
+        "fused_experts": _first_set(draft, f"{model}.use_liger", f"{model}.override_config._experts_implementation"),
+        "fused_head": _first_set(draft, f"{model}.use_fused_kernels", f"{ACTOR}.calculate_sum_pi_squared"),
+        "shared_prompts": _first_set(draft, f"{FSDP[role]}.pad_to_length"),
+    }
+    if draft["distillation.enabled"] and "topk" in str(draft["distillation.distillation_loss.loss_mode"]):
+        by_keys["fused_head"] = "top-k distillation needs the whole logits"
+    if draft.lora_rank and "lm_head" in str(draft[f"{model}.target_modules"]):
+        by_keys["fused_head"] = "the head has an adapter"
+    if not draft[f"{model}.use_remove_padding"]:
+        by_keys["packed_attention"] = f"{model}.use_remove_padding is off"
+    if sequence_shards(draft, role) > 1:
+        by_keys |= dict.fromkeys(TRIED, "it does not cover Ulysses sequence parallelism")
+    found = {part: reason for part, reason in by_keys.items() if reason} | _switched_off(draft)
+    if not size:
+        return with_dependents(dict.fromkeys((*TRIED, "fused_experts"), "the model's config was not read") | found)
+    is_open = not size.is_tested and not all(part in found for part in TRIED)
+    tried = _tried(size, bool(draft[f"{model}.trust_remote_code"])) if is_open else {}
+    return with_dependents(tried | obstacles_in(size) | found)
+
+
+def verdicts(draft: Draft, resources: Resources, size: ModelSize | None) -> dict[str, Verdict]:
+    """For the policy, once every other setting is derived."""
+    parts = [part for part in draft["tuned_path"] if part != "enabled"]
+    off = dict.fromkeys(ON_GPUS, "it needs a GPU") if resources.platform == "cpu" else {}
+    if (strategy := draft[f"{ACTOR}.strategy"]) in ("fsdp", "fsdp2"):
+        off |= _step_obstacles(draft) | model_obstacles(draft, ACTOR, size)
+    else:
+        off |= {part: f"it is for FSDP, not {strategy}" for part in parts if part not in ON_EVERY_ENGINE}
+    off |= _switched_off(draft)
+    how = "its family is tested" if size and size.is_tested else "a narrow copy of the model passed its trial"
+    of_model = dict.fromkeys((*TRIED, "fused_layers", "fused_experts", "shared_prompts"), how)
+    return {
+        part: Verdict(part not in off, off.get(part) or of_model.get(part, "no setting rules it out")) for part in parts
+    }
+
+
+def describe(verdicts: Mapping[str, Verdict]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for part, verdict in verdicts.items():
+        if not verdict.on:
+            by_reason.setdefault(verdict.reason, []).append(part)
+    count = sum(verdict.on for verdict in verdicts.values())
+    if not count and len(by_reason) == 1:
+        return f"off, as {next(iter(by_reason))}"
+    off = "; ".join(f"{', '.join(parts)} ({reason})" for reason, parts in by_reason.items())
+    return f"{count} of {len(verdicts)} parts" + (f". Off: {off}" if off else "")
+
+
+def _switched_off(draft: Draft) -> Obstacles:
+    derived = {entry.key: entry.reason[0].lower() + entry.reason[1:].rstrip(".") for entry in draft.derived()}
+    keys = {part: f"tuned_path.{part if draft['tuned_path.enabled'] else 'enabled'}" for part in draft["tuned_path"]}
+    return {part: derived.get(key, f"{key} is false") for part, key in keys.items() if not draft[key]}
+
+
+def _step_obstacles(draft: Draft) -> Obstacles:
+    actor, optimizer = draft[ACTOR], draft[f"{ACTOR}.optim"]
+    is_adamw = (optimizer.optimizer_impl, optimizer.optimizer) == ("torch.optim", "AdamW")
+    is_chosen = {"fused", "foreach"} & set(optimizer.override_optimizer_config or ())
+    keeps_order = "Ulysses sequence parallelism keeps verl's batches" * (sequence_shards(draft, ACTOR) > 1)
+    found = {
+        "fused_optimizer": _first_set(draft, f"{FSDP[ACTOR]}.offload_policy")
+        or "the optimizer is not PyTorch's default AdamW" * bool(is_chosen or not is_adamw),
+        "skip_zero_gradients": keeps_order
+        or "the loss has more terms than the advantage's" * (not shortcuts.follows_advantage_alone(actor)),
+        "reuse_log_probs": keeps_order
+        or _first_set(draft, f"{ACTOR}.shuffle")
+        or "the old log-probabilities have other uses" * (not shortcuts.can_reuse_log_probs(draft.config)),
+        "resident_reference": "there is no reference model" * (not draft.has_reference or bool(draft.lora_rank))
+        or _first_set(draft, f"{FSDP[REFERENCE]}.param_offload"),
+    }
+    return {part: reason for part, reason in found.items() if reason}
+
+
+def _first_set(draft: Draft, *keys: str) -> str:
+    return next((f"{key} is set" for key in keys if draft[key]), "")
+
+
+def _tried(size: ModelSize, trusts_code: bool) -> Obstacles:
+    """Run the workers' trial ahead of them, in a child process. A model's own code is left to the workers."""
+    if trusts_code and "auto_map" in size.config:
+        return dict.fromkeys(TRIED, "the model brings its own code, which each worker tries at its start")
+    subject = "planned trial", size.config, package_version("transformers")
+    try:
+        return cached_on_disk(subject, partial(_in_a_child, size)).obstacles
+    except ChildError as cause:
+        return dict.fromkeys(TRIED, f"the model could not be tried here, so each worker tries it ({cause})")
+
+
+def _in_a_child(size: ModelSize) -> Findings:
+    return ChildProcess().call("amdllm.tuned_path.trial:try_parts_of", dict(size.config))

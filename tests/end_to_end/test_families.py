@@ -1,0 +1,41 @@
+"""A hybrid with a vision tower, and other current families, through every command that takes a model."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+
+from amdllm.models.tiny import write_tiny_model
+from amdllm.models.tiny_config import WORDS
+from tests.support.commands import run, train
+from tests.support.models import random_model
+from tests.support.plans import spelt_out
+
+pytestmark = pytest.mark.modes
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "gpt_oss", "deepseek_v3"])
+def test_sft_then_rl_then_export_and_evaluation(family, tmp_path):
+    write_tiny_model(start := tmp_path / "start", WORDS, {"model_type": "qwen2" if "qwen" in family else "llama"})
+    model = random_model(family)
+    model.save_pretrained(start)
+    if has_tower := hasattr(model.config, "vision_config"):
+        (start / "preprocessor_config.json").write_text("{}")
+
+    done = run("sft", "+recipe=sft_tiny", f"model={start}", f"run.dir={tmp_path}/sft", "output=json")
+    assert done.returncode == 0, done.stderr
+    fitted = json.loads(done.stdout)
+    assert fitted["validation"]["loss"] < fitted["validation_before"]["loss"] / 2
+
+    steps = spelt_out("trainer.total_training_steps=8 trainer.save_freq=8 actor.optim.lr=5e-4")
+    rl = train(tmp_path / "rl", "+recipe=grpo_tiny", f"model={tmp_path}/sft", *steps)
+    rewards, path = rl.series("critic/score/mean"), rl.workers("trainer")[0]["engines"]["policy"]["path"]
+    assert max(rewards[-3:]) > rewards[0] + 0.1 and max(rl.series("training/rollout_logprob_gap")) < 1e-3
+    assert (path["head"], path["prompts"]) == ("fused", "shared")
+
+    assert run("export", rl.folder, "--step", "8", "--out", tmp_path / "out").returncode == 0
+    for folder in (tmp_path / "sft/model", rl.folder / "model", tmp_path / "out"):
+        assert load_file(folder / "model.safetensors").keys() == load_file(start / "model.safetensors").keys()
+        assert (folder / "preprocessor_config.json").exists() == has_tower
+    evaluated = json.loads(run("evaluate", rl.folder, "--json", "--samples", "2").stdout)
+    assert [each["failed"] for each in evaluated["models"]] == [0, 0]

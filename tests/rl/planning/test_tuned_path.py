@@ -1,0 +1,133 @@
+"""What `plan` says of the tuned path, and what it makes of images and of quantised weights."""
+
+import base64
+import io
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from amdllm.models.images import ImageGrid
+from tests.support.commands import run
+from tests.support.inputs import described_model
+from tests.support.models import small_config
+from tests.support.plans import DATA, OFFLINE, errors, node, qwen_plan, spelt_out
+
+PROCESSOR = {"patch_size": 16, "merge_size": 2, "size": {"shortest_edge": 65536, "longest_edge": 16777216}}
+
+
+def off(planned):
+    return {part: verdict["reason"] for part, verdict in planned.as_json()["tuned_path"].items() if not verdict["on"]}
+
+
+def with_config(folder, config):
+    shutil.copytree(described_model(), folder)
+    config.save_pretrained(folder)
+    return f"model={folder}"
+
+
+def test_the_summary_and_the_json_say_which_parts_are_off_and_why():
+    done = run("plan", "+recipe=grpo_qwen", "platform=mi300x", *OFFLINE, "output=json")
+    parts = json.loads(done.stdout)["tuned_path"]
+    assert parts["fused_head"] == {"on": True, "reason": "its family is tested"}
+    assert [part for part in parts if not parts[part]["on"]] == ["fused_experts", "skip_zero_gradients"]
+    assert "9 of 11 parts. Off: fused_experts (the model is dense)" in " ".join(done.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("argv", "parts", "reason"),
+    [
+        ("tuned_path.fused_head=false", {"fused_head", "shared_prompts"}, "tuned_path.fused_head is false"),
+        ("model.use_liger=true", {"fused_layers"}, "use_liger is set"),
+        ("model.use_remove_padding=false", {"packed_attention", "fused_layers", "shared_prompts"}, "padding is off"),
+        ("actor.ppo_epochs=2", {"reuse_log_probs"}, "other uses"),
+        ("actor.use_kl_loss=false", {"resident_reference"}, "no reference model"),
+    ],
+)
+def test_a_setting_that_rules_a_part_out_is_named(argv, parts, reason):
+    found = {part: why for part, why in off(qwen_plan(*spelt_out(argv))).items() if part not in off(qwen_plan())}
+    assert found.keys() == parts and reason in " ".join(found.values())
+
+
+def test_an_untested_version_is_named():
+    assert "not tested" in off(qwen_plan(nodes=[node(versions={"transformers": "6.0.0"})]))["packed_attention"]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("family", "is_packed"), [("exaone4", True), ("bloom", False)])
+def test_an_unlisted_family_is_tried_by_the_plan(family, is_packed, tmp_path):
+    parts = qwen_plan(with_config(tmp_path / "model", small_config(family, head_dim=32))).as_json()["tuned_path"]
+    assert parts["packed_attention"]["on"] == is_packed and parts["fused_head"]["on"]
+    assert "narrow copy" in parts["packed_attention"]["reason"]
+
+
+@pytest.mark.parametrize("method", ["mxfp4", "fp8"])
+def test_quantised_weights_are_refused(method, tmp_path):
+    config = small_config("gpt_oss", quantization_config={"quant_method": method})
+    (problem,) = errors(qwen_plan(with_config(tmp_path / "model", config)))
+    assert f"has {method} weights" in problem.message and problem.fix == "model= the same model in bfloat16"
+
+
+def test_a_hybrid_without_its_kernels_gets_a_warning_and_checkpointing():
+    planned = qwen_plan(f"model={described_model('Qwen3.5-35B-A3B')}", nodes=[node("mi355x", versions={"fla": None})])
+    assert [problem.fix for problem in planned.problems] == ["pip install fla-core, on every node"]
+    assert planned.config.actor_rollout_ref.model.enable_gradient_checkpointing
+
+
+def encoded(width, height):
+    Image.new("RGB", (width, height)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@pytest.fixture
+def with_images(tmp_path):
+    """Plans one batch, whose last row has the given image."""
+
+    def planned(image, *argv, model="Qwen3-VL-8B-Instruct", **options):
+        folder = shutil.copytree(described_model(model), tmp_path / "model", dirs_exist_ok=True)
+        (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+        (tmp_path / "small.png").write_bytes(encoded(8, 8))
+        rows = [{"problem": f"{n} + 1", "answer": "1", "image": "small.png" if n < 7 else image} for n in range(8)]
+        (data := tmp_path / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        sizes = spelt_out("data.train_batch_size=8 actor.ppo_mini_batch_size=8 scoring.rehearse=false")
+        return qwen_plan(f"model={folder}", f"data.train_files={data}", DATA[1], *sizes, *argv, **options)
+
+    return planned
+
+
+def test_an_images_tokens_count_towards_its_prompt(with_images):
+    large = "data:image/png;base64," + base64.b64encode(encoded(1024, 640)).decode()
+    assert not with_images("small.png").problems
+    (problem,) = errors(with_images(large))
+    assert "1 of the 8 prompts" in problem.message and "line 8" in problem.message
+    assert 640 < int(problem.fix.partition("=")[2]) < 700 and not errors(with_images(large, problem.fix))
+    assert not errors(with_images(large, "+data.mm_processor_kwargs.max_pixels=200000"))
+
+
+def test_an_image_that_cannot_be_opened_is_refused_with_its_row(with_images, tmp_path):
+    (tmp_path / "text.png").write_text("no image")
+    (problem,) = errors(with_images("text.png"))
+    assert "Image 1 of" in problem.message and "line 8" in problem.message and "no known format" in problem.message
+
+
+def test_images_need_the_library_that_verl_opens_them_with(with_images):
+    (problem,) = errors(with_images("small.png", nodes=[node(versions={"qwen_vl_utils": None})]))
+    assert "qwen_vl_utils is not installed" in problem.message
+
+
+def test_gemmas_text_is_packed_and_its_images_are_not(with_images, tmp_path):
+    gemma = with_config(tmp_path / "gemma", small_config("gemma4"))
+    assert "packed_attention" not in off(qwen_plan(gemma))
+    planned = with_images("small.png", gemma)
+    assert "need a mask" in off(planned)["packed_attention"] and "fused_head" not in off(planned)
+    assert "packed_attention" not in planned.env["AMDLLM_TUNED_PATH"].value
+
+
+@pytest.mark.parametrize(("height", "width"), [(8, 8), (100, 3000), (480, 640), (333, 777), (5000, 7000), (48, 80)])
+def test_an_image_is_resized_as_transformers_does_it(height, width):
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    sides = smart_resize(*smart_resize(height, width, 32, 4 * 32**2, 16384 * 32**2), 32, 65536, 2**22)
+    grid = ImageGrid.of(PROCESSOR, {"max_pixels": 2**22})
+    assert grid.tokens(height, width, {}) == sides[0] * sides[1] // 32**2
