@@ -69,3 +69,7 @@ def refused(*argv, **options):
     with pytest.raises(Refusal) as caught:
         plan(*argv, **options).refuse_if_broken()
     return str(caught.value)
+
+
+def errors(planned):
+    return [problem for problem in planned.problems if problem.severity == "error"]

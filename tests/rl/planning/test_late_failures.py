@@ -10,16 +10,12 @@ from rich.console import Console
 from amdllm.models.tiny_config import word_tokenizer
 from amdllm.rl.summary import print_plan
 from tests.support.inputs import described_model
-from tests.support.plans import BASE, fixes, node, plan, qwen_plan, spelt_out
+from tests.support.plans import BASE, errors, fixes, node, plan, qwen_plan, spelt_out
 
 pytestmark = pytest.mark.integration
 TP, AGENT = "actor_rollout_ref.rollout.tensor_model_parallel_size", "actor_rollout_ref.rollout.agent"
 TEACHER = "distillation.teacher_models.teacher_model.model_path"
 DISTIL = ["distillation.enabled=true", "distillation.nnodes=1", "platform=mi355x"]
-
-
-def errors(planned):
-    return [problem for problem in planned.problems if problem.severity == "error"]
 
 
 def summary(planned, capsys):

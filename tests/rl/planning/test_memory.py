@@ -126,7 +126,7 @@ def test_the_other_fsdp_is_the_fix_where_only_it_fits(argv, phase, strategy):
 
 
 def test_a_model_with_layers_that_the_estimate_does_not_know_keeps_checkpointing():
-    assert choices(planned(f"model={described_model(model_type='qwen3_next')}", platform="mi355x"))[1] is True
+    assert choices(planned(f"model={described_model(model_type='stablelm')}", platform="mi355x"))[1] is True
 
 
 def test_a_larger_card_gets_faster_settings_and_is_used():
