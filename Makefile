@@ -16,7 +16,7 @@ include docker/pins.env docker/stacks/$(STACK).env
 
 .PHONY: install install-vllm install-26.11 install-sky demo lint test test-integration test-vllm test-vllm-26.09
 .PHONY: test-vllm-26.11 test-sky test-26.11 test-modes test-gpu test-slurm test-long chaos docs lock
-.PHONY: install-clients install-triton image-rocm image-layer image-cpu lint-images test-images
+.PHONY: install-peers test-peers install-clients install-triton image-rocm image-layer image-cpu lint-images test-images
 
 install: $(INSTALLED)
 
@@ -59,6 +59,14 @@ install-clients: .venv-clients/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-clients --requirement $<
 	touch $@
 
+install-peers: .venv-peers/installed
+
+# Laid over .venv for the tests against TRL, verifiers and OpenEnv.
+.venv-peers/installed: tests/peers/requirements.txt | $(INSTALLED)
+	rm -rf .venv-peers
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-peers --requirement $<
+	touch $@
+
 install-triton: .venv-triton/installed
 
 # NVIDIA's Triton Inference Server, for tests/exporting/test_triton.py.
@@ -83,9 +91,9 @@ lint-images:
 test: install
 	$(SANDBOX) $(PYTEST_IN_PARALLEL) -m 'not integration and $(IN_CI)'
 
-test-integration: install install-vllm install-26.11 install-sky
+test-integration: install install-vllm install-26.11 install-sky install-peers
 	$(SANDBOX) $(PYTEST_IN_PARALLEL) -m 'integration and $(IN_CI)'
-	$(MAKE) --jobs=2 --output-sync test-vllm-26.09 test-vllm-26.11 test-sky
+	$(MAKE) --jobs=2 --output-sync test-vllm-26.09 test-vllm-26.11 test-sky test-peers
 
 test-vllm: test-vllm-26.09 test-vllm-26.11
 
@@ -101,6 +109,9 @@ test-vllm-26.11: install-26.11
 
 test-sky: install-sky
 	PYTHONPATH=$(CURDIR)/.venv-sky $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/launching/contract tests/launching/contract
+
+test-peers: install-peers
+	PYTHONPATH=$(CURDIR)/.venv-peers $(SANDBOX) $(BIN)/python -m pytest tests/peers
 
 test-modes: install
 	$(SANDBOX) $(BIN)/python -m pytest -m modes

@@ -12,7 +12,9 @@ A sweep's folder stands for its finished runs.
   --base RUN_OR_MODEL, --no-base     compare every model with this one, or with none
   --data SOURCE                      as for `prepare`, with flags such as --prompt-column; repeatable
   --limit N|all                      a fixed random subset of the examples
-  --scorer NAME|FILE.py[:FUNCTION]   gsm8k, math, exact or by_source; or --pattern REGEX
+  --scorer NAME|FILE.py[:FUNCTION]   as for `score`, with --pattern, --trl-format, --sandbox-url,
+                                     --judge-url, --judge-model and --rubric
+  --environment FILE.py[:CLASS]      play its episodes; by default a run's environment or tools
   --correct KEY --threshold X        a response is correct if KEY in the scorer's result is X or more;
                                      by default `acc`, or without one `score`, and 1
   --timeout SECONDS                  for scoring one response

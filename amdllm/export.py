@@ -12,9 +12,12 @@ usage: python -m amdllm.export RUN [FLAG ...]
   --name NAME    the model name in clients' requests; by default the run folder's name
   --tp N         the GPUs over which Triton Inference Server splits the model
   --url URL      where ROCm-RAG finds `amdllm serve`; http://127.0.0.1:8000 by default
+  --adapter      write only a LoRA run's adapter, for peft or vLLM
+  --push REPO    also upload the model or adapter to OWNER/NAME on the Hugging Face Hub
+  --public       allow that repository to be public; a new one is otherwise private
   --json         print one JSON document
 
-RUN is a run folder of `train` or `sft`. docs/serving.md describes the files.
+RUN is a run folder of `train`, `sft` or `dpo`. docs/serving.md describes the files.
 """
 
 import shlex
@@ -26,6 +29,7 @@ from amdllm.core.cli import DONE, Output, entry_point
 from amdllm.core.console import print_lines
 from amdllm.core.flags import COUNT, FlagParser
 from amdllm.core.planning.paths import expanded
+from amdllm.exporting.hub import create_repository, upload
 from amdllm.exporting.plan import DTYPES, TrainedRun, choose_source
 from amdllm.exporting.run import Address, ExportOptions, safe_name, write_export
 
@@ -34,7 +38,9 @@ def read_flags(argv: Sequence[str]) -> Namespace:
     parser = FlagParser("export")
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--out", metavar="DIR")
-    parser.add_argument("--force", action="store_true")
+    for switch in ("--force", "--adapter", "--public"):
+        parser.add_argument(switch, action="store_true")
+    parser.add_argument("--push", metavar="REPO")
     parser.add_argument("--step", type=int, metavar="N")
     parser.add_argument("--dtype", choices=DTYPES)
     parser.add_argument("--name")
@@ -48,14 +54,18 @@ def export(argv: Sequence[str], output: Output) -> int:
     run = TrainedRun.read(expanded(flags.run, "RUN").resolve())
     out = expanded(flags.out, "--out").resolve() if flags.out else run.path / "export"
     name, dtype = flags.name or safe_name(run.path.name), flags.dtype or run.dtype
-    order = ExportOptions(out, name, dtype, flags.tp, Address.of(flags.url), flags.force)
-    source = choose_source(run, flags.step, dtype)
+    order = ExportOptions(out, name, dtype, flags.tp, Address.of(flags.url), flags.force, flags.adapter)
+    source = choose_source(run, flags.step, dtype, flags.adapter)
     order.check()
-    written = write_export(run, source, order)
-    lines = {"from": f"{source.folder}, step {source.step}", "model": f"{written['model']}, in {dtype}"}
-    lines |= {"Triton": written["triton"], "ROCm-RAG": written["rag"]}
-    serve = shlex.join(["amdllm", "serve", f"model={written['model']}", f"serve.name={name}"])
-    print_lines(output.console(), lines | {"to serve": serve}, source.warnings)
+    repository = create_repository(flags.push, flags.public) if flags.push else None
+    written, weights = write_export(run, source, order), "adapter" if flags.adapter else "model"
+    lines = {"from": f"{source.folder}, step {source.step}", weights: f"{written[weights]}, in {dtype}"}
+    if not flags.adapter:
+        serve = shlex.join(["amdllm", "serve", f"model={written['model']}", f"serve.name={name}"])
+        lines |= {"Triton": written["triton"], "ROCm-RAG": written["rag"], "to serve": serve}
+    if repository:
+        lines["pushed"] = written["pushed"] = upload(out / weights, repository, source.step)
+    print_lines(output.console(), lines, source.warnings)
     output.document(written | {"problems": [asdict(problem) for problem in source.warnings]})
     return DONE
 

@@ -9,7 +9,7 @@ usage: python -m amdllm.train [+recipe=NAME_OR_FILE] [+mode=NAME] [key=value ...
 verl's keys keep their names, but not all act as in verl. Some that verl would ignore or fail on
 are refused, and some old names that it no longer reads take effect under their new ones.
 amdllm adds these keys and more:
-  +mode=NAME                 lora, dapo, gspo, rloo, reinforce_pp, async, router_replay, calculator, sglang
+  +mode=NAME                 lora, dapo, gspo, rloo, reinforce_pp, async, router_replay, calculator, distill, sglang
   model=ID_OR_DIR            the model of every role that names none of its own
   platform=auto              or cpu, cuda, mi300x, mi325x, mi350x, mi355x, rocm
   cluster.address=HOST:PORT  a running Ray cluster; without one, Ray starts here

@@ -6,7 +6,7 @@ free:
     trainer.total_training_steps, trainer.total_epochs, trainer.logger, trainer.project_name, trainer.experiment_name,
     "trainer.*_freq", "trainer.*_dir", "trainer.*ckpt*", "trainer.resume_*", trainer.val_before_train, trainer.val_only,
     trainer.log_val_generations, trainer.rl_insight, trainer.wandb_proxy, "*.checkpoint", "*.trace", "*.prometheus",
-    "*profiler", "*.disable_log_stats", log_shapes, output, run, sweep,
+    "*profiler", "*.disable_log_stats", log_shapes, output, run, sweep, saved_rollouts,
   ]
   speed and memory: [
     trainer.balance_batch, tuned_path, tuning_run, memory, workarounds, "*micro_batch_size*", "*max_token_len*", "*use_dynamic_bsz",
@@ -23,12 +23,13 @@ free:
   hardware and failures: [
     platform, cluster, recovery, ray_kwargs, transfer_queue, trainer.device, "*.nnodes", "*.n_gpus_per_node",
     "*.enable_resource_pool", "*.nccl_timeout", "*.trust_remote_code", scoring.timeout_s, scoring.max_failed_share,
-    scoring.processes, scoring.rehearse, reward.sandbox_fusion.max_concurrent,
+    scoring.processes, scoring.rehearse, reward.sandbox_fusion.max_concurrent, judge.url, judge.concurrency,
+    environment.timeout_s, environment.concurrency,
   ]
   compared by their contents: [
     model, actor_rollout_ref.model.path, critic.model.path, data.train_files, data.val_files, prepare,
     reward.custom_reward_function.path, reward.reward_manager.module.path, data.custom_cls.path, "*.function_tool_path",
-    "*.tool_config_path", "*.agent_loop_config_path", fit.chat_template,
+    "*.tool_config_path", "*.agent_loop_config_path", environment.path, fit.chat_template,
   ]
   other commands: [serve, tune, ab]
   the same for sft and reward_model: [

@@ -1,4 +1,4 @@
-# Rules for the keys of `sft` and `reward_model`.
+# Rules for the keys of `sft`, `dpo` and `reward_model`.
 
 # The keys that each command reads. A name covers all keys under it.
 read:
@@ -11,6 +11,10 @@ read:
     tuned_path.enabled, tuned_path.packed_attention, tuned_path.fused_experts,
   ]
   sft: [prepare.answer_column, prepare.choice_answers, data.apply_chat_template_kwargs, tuned_path.fused_head]
+  dpo: [
+    prepare.chosen_column, prepare.rejected_column, fit.beta, data.apply_chat_template_kwargs, tuned_path.fused_head,
+    tuned_path.shared_prompts,
+  ]
   reward_model: [prepare.chosen_column, prepare.rejected_column, fit.centering, tuned_path.shared_prompts]
 
 # verl's keys that these commands do not read, and the key to suggest for each.

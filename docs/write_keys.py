@@ -15,7 +15,7 @@ from amdllm.launching.config import Launcher
 PAGE = Path(__file__).with_name("keys.md")
 COMMANDS_OF_JOB = {
     "train": "`train`",
-    "fit": "`sft`, `reward_model`",
+    "fit": "`sft`, `dpo`, `reward_model`",
     "tune": "`tune`, `ab`",
     "serve": "`serve`, `evaluate`",
 }
@@ -42,7 +42,7 @@ These commands also read a few of verl's keys.
 |---|---|
 | `data.train_files`, `data.val_files` | One [source](data-and-rewards.md) or a list. |
 | `trainer.nnodes`, `trainer.n_gpus_per_node` | The workers. By default every free GPU, or one worker on a CPU. |
-| `data.apply_chat_template_kwargs` | For `sft`, the template's variables, such as `enable_thinking`. |
+| `data.apply_chat_template_kwargs` | For `sft` and `dpo`, the template's variables, such as `enable_thinking`. |
 """
 
 WORKAROUNDS = """\

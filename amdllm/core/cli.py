@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -36,6 +36,17 @@ class Output:
         if self.as_json:
             with ignoring_broken_pipe():
                 print(json.dumps(content, indent=2))
+
+    def rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Print rows as they come, as JSON Lines. If a JSON document was asked for, print them as one array."""
+        # JSON has no NaN, so that becomes null.
+        strict = (json.loads(json.dumps(row, default=str), parse_constant=lambda _: None) for row in rows)
+        if self.as_json:
+            self.document(list(strict))
+            return
+        with ignoring_broken_pipe():
+            for row in strict:
+                sys.stdout.buffer.write(f"{json.dumps(row, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
 
 
 CommandFunction = Callable[[Sequence[str], Output], int]  # From argv to the exit status.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-RowShape = Literal["problems", "demonstrations", "preferences"]
+RowShape = Literal["problems", "demonstrations", "preferences", "responses"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ COMMANDS = {
         {
             "tuned_path": "amdllm.rl.config:TunedPath",
             "scoring": "amdllm.rewards.config:Scoring",
+            "judge": "amdllm.rewards.config:Judge",
+            "sandbox": "amdllm.rewards.config:Sandbox",
+            "environment": "amdllm.environments.config:EnvironmentKeys",
+            "saved_rollouts": "amdllm.rl.config:SavedRollouts",
             "sweep": "amdllm.sweeping.config:Sweep",
         },
         can_sweep=True,
@@ -50,6 +54,14 @@ COMMANDS = {
         trains_on="preferences",
         step_unit="step",
     ),
+    "dpo": Command(
+        "direct preference optimisation on pairs",
+        can_sweep=True,
+        can_launch=True,
+        trains_on="preferences",
+        step_unit="step",
+    ),
+    "score": Command("score saved responses, without a model", takes_flags=True),
     "prepare": Command(
         "show or write a dataset's rows as training will see them",
         {"prepare": "amdllm.data.config:Prepare"},
@@ -78,6 +90,8 @@ COMMANDS = {
         can_launch=True,
     ),
     "evaluate": Command("accuracy and pass@k with intervals, for a run beside its base model", takes_flags=True),
+    "runs": Command("list runs, with their status, step and score", takes_flags=True),
+    "rollouts": Command("the responses that a run trained on, with their rewards", takes_flags=True),
     "report": Command("one HTML page that shows what happened in runs", takes_flags=True),
     "export": Command("a run's model, with files for deploying it", takes_flags=True),
     "launch": Command("run a command on a Ray cluster, through SkyPilot or under Slurm"),

@@ -63,6 +63,13 @@ def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def shortened(text: str, limit: int = 2000) -> str:
+    """Cut the middle out of a long text, since a prompt ends in its question and a response in its result."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [… {len(text) - limit:,} characters …] {text[-(limit // 2) :]}"
+
+
 def first_line(cause: BaseException) -> str:
     return str(cause).strip().partition("\n")[0]
 

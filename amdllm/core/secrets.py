@@ -23,6 +23,7 @@ IN_URL = re.compile(
 )
 ISSUED = re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|(?:sk-|gh[pousr]_|github_pat_|wandb_v1_)[\w-]{20,}|AKIA[A-Z0-9]{16})")
 API_KEY = "AMDLLM_API_KEY"  # Not a config key, since those show in files and process lists.
+JUDGE_API_KEY = "AMDLLM_JUDGE_API_KEY"
 _ASSIGNED = re.compile(
     r"""((?:secret|password|passwd|(?:api|access|secret)[_-]?key|[_?&-]token)["']?[ \t]*[=:][ \t]*)"""
     r"""(?:"[^"\n]+"|'[^'\n]+'|[^\s"',&}]+)"""

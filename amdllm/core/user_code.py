@@ -1,7 +1,8 @@
-"""The user's own code that a job names: rewards, tools and agents, each with the user's modules that it imports."""
+"""The user's own code that a job names, such as a reward or a tool, with the user's modules that it imports."""
 
 import ast
 import hashlib
+import importlib.util
 import re
 import shutil
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 from amdllm.core.files import replacing
 
@@ -33,6 +35,9 @@ class UserCode:
                 for name, file in self.files.items():
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy(file, folder / name)
+
+    def has_word(self, word: str) -> bool:
+        return any(re.search(rf"\b{re.escape(word)}\b".encode(), file.read_bytes()) for file in self.files.values())
 
     def mentions(self, word: str) -> bool:
         return any(
@@ -64,6 +69,22 @@ def find_code(named: str) -> UserCode | None:
     except OSError:
         return None
     return UserCode(named, files, hashlib.sha256(b"".join(digests)).hexdigest()[:16]) if files else None
+
+
+def file_of(path: str) -> Path | None:
+    return None if path.startswith("pkg://") else Path(path.removeprefix("file://"))
+
+
+def load_module(path: str, name: str) -> ModuleType:
+    """Import pkg://MODULE, or run a file as the module `name`."""
+    if not (file := file_of(path)):
+        return importlib.import_module(path.removeprefix("pkg://").replace("/", "."))
+    spec = importlib.util.spec_from_file_location(name, file)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{path} is not a .py file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def unchanged_or_copy(original: Path, copy: Path) -> Path:

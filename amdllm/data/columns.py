@@ -21,12 +21,14 @@ CHOSEN_NAMES = ("chosen", "chosen_response", "response_chosen", "preferred", "pr
 REJECTED_NAMES = ("rejected", "rejected_response", "response_rejected", "dispreferred", "non_preferred_output")
 # MATH has both a worked `solution` and a bare `answer`, and a demonstration takes the first.
 RESPONSE_NAMES = ("response", "completion", "output", "solution", "answer", "target", "reply", "assistant", "chosen")
+SCORED_NAMES = ("response", "completion", "solution_str", "output", "generation", "answer")  # For `amdllm score`.
 CHOSEN, REJECTED = "chosen response", "rejected response"
 # What a column can be for: its usual names, and the `prepare.*` key that names another.
 COLUMN_ROLES = {
     "prompt": (PROMPT_NAMES, "prompt_column"),
     "ground truth": (GROUND_TRUTH_NAMES, "answer_column"),
     "response": (RESPONSE_NAMES, "answer_column"),
+    "saved response": (SCORED_NAMES, "response_column"),
     CHOSEN: (CHOSEN_NAMES, "chosen_column"),
     REJECTED: (REJECTED_NAMES, "rejected_column"),
 }
@@ -104,6 +106,8 @@ def prompt_columns(
 
 def header_names(reading: Reading) -> tuple[Sequence[str], Sequence[str]]:
     """Two lists of column names: a header must have one of the first, and usually has one of the second."""
+    if reading.shape == "responses":
+        return [reading.response_column] if reading.response_column else SCORED_NAMES, _ground_truth_names(reading)
     if reading.shape != "preferences":
         return _prompt_names(reading), [*_ground_truth_names(reading), "reward_model"]
     chosen, rejected = reading.chosen_column, reading.rejected_column
@@ -156,7 +160,7 @@ def no_column(role: str, names: Sequence[str], asked: str | None, place: str) ->
     fault = f"has no {wanted}. It has {listed}"
     is_pair = {"chosen", "rejected"} <= set(map(plain_name, names))
     if is_pair and not asked and role not in (CHOSEN, REJECTED):
-        fix = "such pairs are for `amdllm reward_model` and `amdllm prepare --for reward_model`"
+        fix = "such pairs are for `amdllm dpo`, `amdllm reward_model` and `amdllm prepare --for reward_model`"
         return DataError(place, fault, fix)
     return DataError(place, fault, "NAME", option=option)
 

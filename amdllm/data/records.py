@@ -43,6 +43,12 @@ class RewardInput:
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
+    prompt: Sequence[dict[str, Any]] = ()
+
+    def call_with(self, response: str) -> dict[str, Any]:
+        """The keyword arguments with which a scorer is called."""
+        row = {"data_source": self.data_source, "ground_truth": self.ground_truth, "extra_info": self.extra_info}
+        return row | {"solution_str": response, "prompt": list(self.prompt)}
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class Reading:
     prompt_key: str = "prompt"  # Under which verl will look for the messages.
     splits: tuple[str, ...] = ("train",)  # Of a hub dataset, in order of preference.
     shape: RowShape = "problems"
+    response_column: str | None = None
     chosen_column: str | None = None
     rejected_column: str | None = None
     prompt_template: str | None = None

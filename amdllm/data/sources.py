@@ -1,4 +1,4 @@
-"""Read the rows of a source: a file, a folder, a glob pattern, a `datasets` dataset or a built-in one."""
+"""Read the rows of a source: a file, a folder, a glob pattern, a `datasets` dataset, or a built-in or generated one."""
 
 import glob
 import logging
@@ -11,10 +11,12 @@ from typing import Any
 
 from amdllm.core.problems import first_line, reading_fault
 from amdllm.core.text import READ_ERRORS, EncodingError, encoding_name, open_text
-from amdllm.data import gsm8k, tiny
+from amdllm.data import gsm8k, tiny, tiny_code
 from amdllm.data.choices import FIRST_INDEX, choice_form_in
 from amdllm.data.columns import Columns, describe, find_columns, unmapped
 from amdllm.data.examples import as_demonstration, as_preference
+from amdllm.data.generated import generate, is_generated
+from amdllm.data.messages import unpacked_messages
 from amdllm.data.readers import hub
 from amdllm.data.readers.csv_files import read_csv
 from amdllm.data.readers.json_files import read_json
@@ -33,7 +35,9 @@ from amdllm.data.rows import as_row
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (".parquet", ".xlsx", ".csv", ".tsv", *JSON_SUFFIXES)
-BUILTIN = {f"builtin:{name}-{split}": (name, split) for name in ("gsm8k", "tiny") for split in ("train", "test")}
+BUILTIN = {
+    f"builtin:{name}-{split}": (name, split) for name in ("gsm8k", "tiny", "code") for split in ("train", "test")
+}
 PROGRESS_EVERY_S = 4
 EXAMPLES = {"demonstrations": as_demonstration, "preferences": as_preference}
 _HELD_OUT = re.compile(r"(^|[\W_])(test|val|valid|validation|dev)[\W_]", re.IGNORECASE)
@@ -47,6 +51,9 @@ class RowSource:
 
     def __init__(self, name: str, reading: Reading) -> None:
         self.name, self.reading = name, unmapped(reading) if name in BUILTIN else reading
+        if is_generated(name):  # Their scorers need no ground truth.
+            self.reading = replace(unmapped(reading), needs_ground_truth=False)
+        self.has_text_prompts = False  # Whether the first row's prompt is text, as opposed to messages.
         self.notes: dict[str, None] = {}
         self.plain_sources: set[str] = set()  # The `data_source` values of rows that came without a `reward_model`.
         self._sheet: str | None = None
@@ -60,13 +67,11 @@ class RowSource:
     def __iter__(self) -> Iterator[Record]:
         if not (as_example := EXAMPLES.get(self.reading.shape)):
             return self._problems()
-        return (
-            record._replace(fields=as_example(record, self.reading, self.note)) for record in self._non_empty_records()
-        )
+        return (record._replace(fields=as_example(record, self.reading, self.note)) for record in self.records())
 
     def _problems(self) -> Iterator[Record]:
         known, reading = dict[tuple[str, ...], Columns](), self.reading
-        for index, record in enumerate(self._non_empty_records()):
+        for index, record in enumerate(self.records()):
             names = tuple(record.fields)
             if (columns := known.get(names)) is None:
                 columns = find_columns(names, self.reading, record.place)
@@ -75,6 +80,9 @@ class RowSource:
             if index == 0 and columns.choices and not reading.choice_answers:
                 reading = self._with_choice_form(columns)
             row = as_row(record, columns, reading, index)
+            if index == 0:
+                cell = "" if columns.template else unpacked_messages(record.fields[columns.prompt], record.place)
+                self.has_text_prompts = not isinstance(cell, list)
             if not columns.reward_model:
                 self.plain_sources.add(row["data_source"])
             self.is_verls = self.is_verls and _is_unchanged(row, record.fields)
@@ -85,14 +93,15 @@ class RowSource:
     def _with_choice_form(self, columns: Columns) -> Reading:
         """Set `choice_answers` to the one form that fits the ground truth of every row, if there is one."""
         is_listed = all(len(name) > 1 or name.isupper() for name in columns.choices)  # a and b may be numbers.
-        form = choice_form_in(self._non_empty_records(), columns) if is_listed else None
+        form = choice_form_in(self.records(), columns) if is_listed else None
         if form in FIRST_INDEX:
             self.note(f"the ground truths count the options from {FIRST_INDEX[form]}, and become their letters")
         return replace(self.reading, choice_answers=form)
 
-    def _non_empty_records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
+        """The rows that are not empty, with their columns as they are in the source."""
         has_rows, due_at = False, time.monotonic() + PROGRESS_EVERY_S
-        for count, record in enumerate(self._records()):
+        for count, record in enumerate(self._read()):
             if count % 1000 == 0 and time.monotonic() > due_at:
                 logging.getLogger(__name__).info("%s: %s rows read", self.name, f"{count:,}")
                 due_at = time.monotonic() + PROGRESS_EVERY_S
@@ -118,6 +127,8 @@ class RowSource:
     def _find_files(self) -> list[Path]:
         if not self.name:  # From an unset shell variable. Path would take it for the working directory.
             raise DataError("A source", "has an empty name", "name a file")
+        if is_generated(self.name):
+            return []
         if self.name.startswith("builtin:"):
             if self.name not in BUILTIN:
                 raise DataError(self.name, "is not built in", f"use one of {', '.join(BUILTIN)}")
@@ -145,9 +156,11 @@ class RowSource:
             return []
         raise MissingFileError(self.name, "does not exist", "name a file, or a hub dataset as OWNER/NAME")
 
-    def _records(self) -> Iterator[Record]:
+    def _read(self) -> Iterator[Record]:
         if self.name in BUILTIN:
             yield from self._builtin(*BUILTIN[self.name])
+        elif is_generated(self.name):
+            yield from generate(self.name, is_training="train" in self.reading.splits)
         elif hub.saved_folder(self.name):
             yield from hub.read_saved(self.name, self.reading.splits, self.note)
         elif not self.files:
@@ -157,8 +170,8 @@ class RowSource:
                 yield from self._file(path)
 
     def _builtin(self, name: str, split: str) -> Iterator[Record]:
-        if name == "tiny":
-            rows = tiny.ROWS[self.reading.shape](split)
+        if name != "gsm8k":
+            rows = tiny_code.rows(split) if name == "code" else tiny.ROWS.get(self.reading.shape, tiny.rows)(split)
             return (Record(f"{self.name}, row {number}", row, 0) for number, row in enumerate(rows, 1))
         try:
             return self._file(gsm8k.fetch(split))

@@ -46,6 +46,7 @@ class Survey:
     plain_sources: set[str] = field(default_factory=set)
     agents: dict[str | None, str] = field(default_factory=dict)  # The first place of each `agent_name`.
     media: dict[str, str] = field(default_factory=dict)  # The first place of images, videos and audio.
+    has_text_prompts: bool = False
     is_verls: bool = False  # verl can read the source as it is.
     stored_columns: str = ""  # The file's column names and types, if `is_verls`.
     notes: list[str] = field(default_factory=list)
@@ -65,10 +66,11 @@ def survey(source: RowSource, prompting: PromptSettings) -> Survey:
             found.prompts.append(int.from_bytes(prompt_hash[:7]))
             found.agents.setdefault(str(fields["agent_name"]) if fields.get("agent_name") else None, row.place)
             found.media = dict.fromkeys(media, row.place) | found.media
-            _add_sample(found.samples, row)
+            _add_sample(found.samples, row, fields[reading.prompt_key])
         if prompting.chat:
             _count_overlong(found, batch, reading, prompting.chat, prompting)
     found.digest, found.notes, found.plain_sources = digest.hexdigest(), list(source.notes), source.plain_sources
+    found.has_text_prompts = source.has_text_prompts
     found.is_verls = source.is_verls and not has_json(source.files[0])
     if found.is_verls:
         found.stored_columns = stored_columns(source.files[0])
@@ -86,11 +88,11 @@ def _encoded(value: Any) -> bytes:
     return _encode(value).encode()
 
 
-def _add_sample(samples: dict[str, list[RewardInput]], row: Record) -> None:
+def _add_sample(samples: dict[str, list[RewardInput]], row: Record, prompt: list[Any]) -> None:
     name = row.fields["data_source"]
     if len(samples.get(name, ())) < SAMPLES_PER_DATA_SOURCE and (name in samples or len(samples) < MAX_SAMPLED_SOURCES):
         truth, extra_info = row.fields["reward_model"]["ground_truth"], row.fields.get("extra_info") or {}
-        samples.setdefault(name, []).append(RewardInput(row.place, name, truth, extra_info))
+        samples.setdefault(name, []).append(RewardInput(row.place, name, truth, extra_info, prompt))
 
 
 def _count_overlong(

@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
-from amdllm.core.flags import COUNT, COUNTS, SECONDS, FlagParser, ValueType, number
+from amdllm.core.flags import COUNT, COUNTS, FlagParser, ValueType, number
 from amdllm.data.flags import add_reading_flags
+from amdllm.rewards.flags import add_scorer_flags
 
 MODELS = "RUN_OR_MODEL"  # The name of the positional arguments.
 
@@ -26,11 +27,10 @@ def read_flags(argv: Sequence[str]) -> Namespace:
     add_reading_flags(parser)
     parser.add_typed("--limit", ValueType("N|all", f"`all` or {COUNT.expected}", "all", _limit))
 
-    for flag in ("--scorer", "--correct"):
-        parser.add_argument(flag, metavar="NAME")
-    parser.add_argument("--pattern", metavar="REGEX")
+    add_scorer_flags(parser)
+    parser.add_argument("--environment", metavar="FILE.py")
+    parser.add_argument("--correct", metavar="NAME")
     parser.add_typed("--threshold", ValueType("X", "a number", "1", number(float)))
-    parser.add_typed("--timeout", SECONDS)
 
     for flag in ("--samples", "--max-tokens", "--max-prompt-tokens", "--tp"):
         parser.add_typed(flag, COUNT)

@@ -4,8 +4,9 @@ import json
 import math
 import os
 import select
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from amdllm.core.child import Child, ChildError
@@ -24,6 +25,8 @@ Progress = Callable[[int], None]  # Called with the number of finished responses
 class SamplingRequest(NamedTuple):
     prompt: tuple[int, ...]
     seed: int
+    max_tokens: int
+    group: int  # The requests of a group go to one engine, which caches what they share.
 
 
 class Generation(NamedTuple):
@@ -31,20 +34,34 @@ class Generation(NamedTuple):
     is_truncated: bool
 
 
-def generate(
-    model: Model, requests: Sequence[SamplingRequest], sampling: Sampling, machine: Machine, progress: Progress
-) -> list[Generation]:
-    if machine.platform != "cpu":
-        return _with_vllm(model, requests, sampling, machine, progress)
+Generate = Callable[[Sequence[SamplingRequest], Progress], list[Generation]]
+
+
+@contextmanager
+def open_engine(model: Model, sampling: Sampling, machine: Machine, responses: int, context: int) -> Iterator[Generate]:
+    """Load a model for that many responses, each of up to `context` tokens with its prompt."""
+    if machine.platform == "cpu":
+        with _failing_as(f"{model.spec.name} could not generate", Exception):  # Of safetensors, torch or its own code.
+            generate = _with_transformers(model, sampling)
+        yield _failing_as(f"{model.spec.name} could not generate", Exception)(generate)
+        return
+    masks = machine.masks[: math.ceil(responses / max(MIN_RESPONSES_PER_ENGINE, sampling.samples))]
+    with ExitStack() as stack:
+        engines = [_start_vllm(stack, model, sampling, machine, mask, context) for mask in masks]
+        for child in engines:  # They then clean up side by side.
+            stack.callback(child.stop)
+        yield _failing_as(f"vLLM failed on {model.spec.name}", ChildError)(partial(_with_vllm, engines))
+
+
+@contextmanager
+def _failing_as(message: str, kind: type[Exception]) -> Iterator[None]:
     try:
-        return _with_transformers(model, requests, sampling, progress)
-    except Exception as cause:  # Of safetensors, torch or the model's own code.
-        raise RunFailure(f"{model.spec.name} could not generate: {first_line(cause)}") from None
+        yield
+    except kind as cause:
+        raise RunFailure(f"{message}: {first_line(cause)}") from None
 
 
-def _with_transformers(
-    model: Model, requests: Sequence[SamplingRequest], sampling: Sampling, progress: Progress
-) -> list[Generation]:
+def _with_transformers(model: Model, sampling: Sampling) -> Generate:
     from amdllm.generation import engine
     from amdllm.models.loading import load_generator
 
@@ -52,56 +69,44 @@ def _with_transformers(
     loaded, found = load_generator(model.folder, model.spec.trusts_code, dtype="float32", output_loading_info=True)
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"{len(missing)} of its tensors are missing, such as {missing[0]}.")
-    stops, responses = engine.stop_token_ids(loaded, model.tokenizer()), dict[int, Generation]()
-    parameters = sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.top_p, stops
-    order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
-    for first in range(0, len(order), CPU_BATCH):
-        batch = order[first : first + CPU_BATCH]
-        prompts = [
-            engine.GenerationRequest(requests[index].prompt, *parameters, requests[index].seed) for index in batch
-        ]
-        for index, completion in zip(batch, engine.generate(loaded, prompts), strict=True):
-            responses[index] = Generation(completion.token_ids, completion.token_ids[-1] not in stops)
-        progress(len(responses))
-    return [responses[index] for index in range(len(requests))]
+    stops = engine.stop_token_ids(loaded, model.tokenizer())
+    parameters = sampling.temperature, sampling.top_k, sampling.top_p, stops
+
+    def generate(requests: Sequence[SamplingRequest], progress: Progress) -> list[Generation]:
+        order, responses = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)), {}
+        for first in range(0, len(order), CPU_BATCH):
+            batch = {index: requests[index] for index in order[first : first + CPU_BATCH]}
+            prompts = [engine.GenerationRequest(r.prompt, r.max_tokens, *parameters, r.seed) for r in batch.values()]
+            for index, completion in zip(batch, engine.generate(loaded, prompts), strict=True):
+                responses[index] = Generation(completion.token_ids, completion.token_ids[-1] not in stops)
+            progress(len(responses))
+        return [responses[index] for index in range(len(requests))]
+
+    return generate
 
 
-def _with_vllm(
-    model: Model, requests: Sequence[SamplingRequest], sampling: Sampling, machine: Machine, progress: Progress
-) -> list[Generation]:
-    """Each engine has a process, since only its end frees all of vLLM's memory. A prompt's samples share an engine."""
+def _start_vllm(
+    stack: ExitStack, model: Model, sampling: Sampling, machine: Machine, mask: Mapping[str, str | None], context: int
+) -> Child:
+    """Each engine has a process, since only its end frees all of vLLM's memory."""
     spec = model.spec
-    masks = machine.masks[: math.ceil(len(requests) / max(MIN_RESPONSES_PER_ENGINE, sampling.samples))]
-    options = {
-        "model": model.folder,
-        "tokenizer": spec.tokenizer,
-        "dtype": spec.dtype,
-        "trust_remote_code": spec.trusts_code,
-        "max_model_len": max(len(request.prompt) for request in requests) + sampling.max_tokens,
-    }
-    parameters = {name: getattr(sampling, name) for name in ("max_tokens", "temperature", "top_k", "top_p")}
-    owners = [index // sampling.samples % len(masks) for index in range(len(requests))]
-    with ExitStack() as stack:
-        engines = []
-        for number, mask in enumerate(masks):
-            own = [request for request, owner in zip(requests, owners, strict=True) if owner == number]
-            work = json.dumps(
-                {"options": options | machine.options, "sampling": parameters, "requests": own}, default=str
-            )
-            env = {name: value for name, value in {**os.environ, **machine.env, **mask}.items() if value is not None}
-            env |= stack.enter_context(reserved_ports(env))
-            engines.append(stack.enter_context(Child(run_engine, work, grace_s=GRACE_S, env=env)))
-        for child in engines:  # They then clean up side by side.
-            stack.callback(child.stop)
-        try:
-            results = [iter(result) for result in _collect(engines, progress)]
-        except ChildError as cause:
-            raise RunFailure(f"vLLM failed on {spec.name}: {cause}") from None
-    return [Generation(*next(results[owner])) for owner in owners]
+    options: dict[str, Any] = {"model": model.folder, "tokenizer": spec.tokenizer, "dtype": spec.dtype}
+    options |= {"trust_remote_code": spec.trusts_code, "max_model_len": context} | machine.options
+    parameters = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p")}
+    env = {name: value for name, value in {**os.environ, **machine.env, **mask}.items() if value is not None}
+    env |= stack.enter_context(reserved_ports(env))
+    settings = json.dumps({"options": options, "sampling": parameters}, default=str)
+    return stack.enter_context(Child(run_engine, settings, grace_s=GRACE_S, env=env))
+
+
+def _with_vllm(engines: Sequence[Child], requests: Sequence[SamplingRequest], progress: Progress) -> list[Generation]:
+    for number, engine in enumerate(engines):
+        engine.send([request[:3] for request in requests if request.group % len(engines) == number])
+    results = [iter(result) for result in _collect(engines, progress)]
+    return [Generation(*next(results[request.group % len(engines)])) for request in requests]
 
 
 def _collect(engines: Sequence[Child], progress: Progress) -> list[list[tuple[list[int], bool]]]:
-    """Wait for each engine's responses, and not for its process, which can hang as it shuts down."""
     counts, results = dict.fromkeys(engines, 0), dict[Child, Any]()
     while running := [engine for engine in engines if engine not in results]:
         for engine in select.select(running, [], [])[0]:

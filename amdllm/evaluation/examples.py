@@ -16,7 +16,7 @@ from amdllm.data.rows import PLAIN_SOURCE
 from amdllm.data.sources import RowSource
 from amdllm.evaluation.models import Run, setting
 from amdllm.rewards.plan import needs_ground_truth
-from amdllm.rewards.scorer import Scorer
+from amdllm.rewards.scorer import NEED_GROUND_TRUTH, Scorer
 
 GIVE_DATA = "--data FILE, a hub dataset or builtin:gsm8k-test"
 DEFAULT_SAMPLES, DEFAULT_MAX_TOKENS = 8, 1024
@@ -41,6 +41,7 @@ class EvaluationData:
     rows: int
     plain_sources: set[str]  # The data sources that may fall back to the maths scorer.
     notes: list[str]
+    has_text_prompts: bool
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def read_data(flags: Namespace, run: Run | None, scorer: Scorer) -> EvaluationDa
     try:
         sources = [RowSource(_expanded(name), reading) for name in names]
         for rows, record in enumerate((record for source in sources for record in source), start=1):
-            example = _example(rows, record, reading, reads_extra_info="custom" in scorer.weights)
+            example = _example(
+                rows, record, reading, reads_extra_info=not scorer.weights.keys() <= {*NEED_GROUND_TRUTH, "format"}
+            )
             examples.setdefault(example.key, example)
     except DataError as cause:
         problem = cause.for_flags()
@@ -76,7 +79,7 @@ def read_data(flags: Namespace, run: Run | None, scorer: Scorer) -> EvaluationDa
         plain |= {example.reward_input.data_source for example in examples.values()}
     files = [path for source in sources for path in source.files]
     notes = list(dict.fromkeys(note for source in sources for note in source.notes))
-    return EvaluationData(names, files, list(examples.values()), rows, plain, notes)
+    return EvaluationData(names, files, list(examples.values()), rows, plain, notes, sources[0].has_text_prompts)
 
 
 def subsample(examples: list[Example], limit: float) -> list[Example]:
@@ -119,6 +122,8 @@ def _read_options(flags: Namespace, run: Run | None, scorer: Scorer) -> Reading:
 def _validation_files(run: Run | None) -> list[str]:
     if run is None:
         raise refusal("No data is named, and only a run folder has validation data of its own.", fix=GIVE_DATA)
+    if run.kind == "dpo":
+        raise refusal(f"{run.name} validated on pairs, which have no ground truth.", fix=GIVE_DATA)
     if setting(run, "data.custom_cls.path"):
         raise refusal(f"{run.name} read its data with a custom dataset class.", fix=GIVE_DATA)
     if not (named := setting(run, VALIDATION)) or named == setting(run, TRAIN):
@@ -141,4 +146,4 @@ def _example(row: int, record: Record, reading: Reading, reads_extra_info: bool)
     if reads_extra_info and (extra := {name: value for name, value in extra_info.items() if name != "index"}):
         content += json.dumps(extra, default=str, sort_keys=True)
     key = hashlib.sha256(content.encode()).hexdigest()
-    return Example(row, key, messages, RewardInput(record.place, source, truth, extra_info))
+    return Example(row, key, messages, RewardInput(record.place, source, truth, extra_info, messages))

@@ -12,7 +12,17 @@ from amdllm.core.planning.draft import ROLLOUT
 from amdllm.core.planning.plan import BasePlan
 from amdllm.core.problems import Problem, refusal, refuse_on_error, warning
 from amdllm.core.spelling import flag_for
-from amdllm.evaluation.examples import EvaluationData, Example, Sampling, choose_sampling, read_data, subsample
+from amdllm.environments.config import EnvironmentKeys
+from amdllm.evaluation.episodes import choose_environment
+from amdllm.evaluation.examples import (
+    DEFAULT_MAX_TOKENS,
+    EvaluationData,
+    Example,
+    Sampling,
+    choose_sampling,
+    read_data,
+    subsample,
+)
 from amdllm.evaluation.machine import Machine, Planner
 from amdllm.evaluation.models import ModelSpec, Run, choose_pairs, setting
 from amdllm.evaluation.prompts import Model, prepare_model
@@ -22,6 +32,7 @@ from amdllm.evaluation.scoring import ScoringPlan, dry_run_scorer, plan_scoring,
 # The keys that should agree between the runs, each with the flag that overrides it.
 SHARED_KEYS = {
     "data.val_files": "data",
+    "environment.path": "environment",
     "scoring.scorer": "scorer",
     "reward.custom_reward_function.path": "scorer",
     f"{ROLLOUT}.response_length": "max_tokens",
@@ -39,6 +50,8 @@ class EvaluationPlan(BasePlan):
     scoring: ScoringPlan
     machine: Machine
     confidence: float
+    environment: EnvironmentKeys | None  # With one, each response is a whole episode.
+    max_prompt_tokens: int
 
 
 def plan_evaluation(flags: Namespace, node: Node, scratch: Path) -> EvaluationPlan:
@@ -47,6 +60,7 @@ def plan_evaluation(flags: Namespace, node: Node, scratch: Path) -> EvaluationPl
     run = min(runs, key=lambda run: run.kind != "train", default=None)  # The one that gives the defaults.
     problems = list(_check_defaults(flags, run, runs)) if run else []
     planner, sampling = Planner(flags, run, node, os.environ), choose_sampling(flags, run)
+    environment = choose_environment(flags, run, problems)
     scorer = select_scorer(flags, run, problems)
     data = read_data(flags, run, scorer)
     if flags.out:
@@ -69,8 +83,22 @@ def plan_evaluation(flags: Namespace, node: Node, scratch: Path) -> EvaluationPl
     sampling = _fit_to_context(sampling, flags, run, list(models.values()))
     examples = _drop_overlong(examples, flags, run, list(models.values()), sampling, problems)
     machine = planner.machine(list(models.values()), problems)
+    longest = max(len(model.prompts[example.key]) for model in models.values() for example in examples)
+    if environment:  # It writes the prompts.
+        limit = flags.max_prompt_tokens or setting(run, f"{ROLLOUT}.prompt_length", DEFAULT_MAX_TOKENS)
+        longest = min([limit, *(model.positions - sampling.max_tokens for model in models.values() if model.positions)])
     return EvaluationPlan(
-        models, shown, data, examples, sampling, scoring, machine, flags.confidence, problems=problems
+        models,
+        shown,
+        data,
+        examples,
+        sampling,
+        scoring,
+        machine,
+        flags.confidence,
+        environment,
+        longest,
+        problems=problems,
     )
 
 
@@ -96,10 +124,6 @@ def _check_defaults(flags: Namespace, run: Run, runs: Sequence[Run]) -> Iterator
         if differing and getattr(flags, flag) is None:
             message = f"{differing[0].name} had a different {key} from {run.name}, whose value is used for all."
             yield warning(message, fix=f"none, or {flag_for(flag)}")
-    has_agent = setting(run, f"{ROLLOUT}.agent.default_agent_loop", "single_turn_agent") != "single_turn_agent"
-    if has_agent or setting(run, f"{ROLLOUT}.multi_turn.enable"):
-        message = f"{run.name} was trained with tools or an agent, and here it responds in one turn, without them."
-        yield warning(message, fix="`amdllm train` with trainer.val_only=true validates with them")
 
 
 def _fit_to_context(sampling: Sampling, flags: Namespace, run: Run | None, models: Sequence[Model]) -> Sampling:

@@ -38,7 +38,7 @@ class Model:
         return self.size.positions if self.size else None
 
     def tokenizer(self) -> Any:
-        return _tokenizer(self.spec.tokenizer or self.folder, self.spec)
+        return _chat_tokenizer(self.spec, self.folder)
 
 
 def prepare_model(spec: ModelSpec, changes: Mapping[str, Any], examples: Sequence[Example], scratch: Path) -> Model:
@@ -87,14 +87,19 @@ def _has_weights(folder: Path) -> bool:
     return folder.is_dir() and any(path.suffix in WEIGHT_SUFFIXES and path.exists() for path in folder.iterdir())
 
 
-def _prompts(spec: ModelSpec, folder: str, examples: Sequence[Example]) -> dict[str, tuple[int, ...]]:
-    """Tokenize the prompts as verl does: through the chat template, with no special tokens added."""
+def _chat_tokenizer(spec: ModelSpec, folder: str) -> Any:
     tokenizer = _tokenizer(spec.tokenizer or folder, spec)
     template_owner = _tokenizer(spec.template_from, spec) if spec.template_from and not spec.template else tokenizer
     if not (spec.template or template_owner.chat_template):
         fix = "use the model's instruction-tuned version, or put a chat_template.jinja in its folder"
         raise refusal(f"{spec.name} has no chat template to turn messages into a prompt.", fix=fix)
-    tokenizer.chat_template, texts = spec.template or template_owner.chat_template, []
+    tokenizer.chat_template = spec.template or template_owner.chat_template
+    return tokenizer
+
+
+def _prompts(spec: ModelSpec, folder: str, examples: Sequence[Example]) -> dict[str, tuple[int, ...]]:
+    """Tokenize the prompts as verl does: through the chat template, with no special tokens added."""
+    tokenizer, texts = _chat_tokenizer(spec, folder), []
     options = spec.variables | {"add_generation_prompt": True, "tokenize": False}
     chat = Chat(tokenizer.get_chat_template(), variables=tokenizer.special_tokens_map | spec.variables)
     reading = Reading(arguments_as_text=chat.takes_arguments_as_text)

@@ -1,7 +1,6 @@
 """The scorer of an evaluation, and which of its results count as correct."""
 
 import os
-import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,18 +8,18 @@ from typing import Any
 
 from amdllm.core.planning.environment import ENV_KEY
 from amdllm.core.planning.paths import REWARD
-from amdllm.core.problems import Problem, nearest, refusal, warning
+from amdllm.core.problems import Problem, refusal, warning
 from amdllm.core.secrets import REDACTED, REFERENCE, register, revealed
 from amdllm.evaluation.examples import EvaluationData
 from amdllm.evaluation.models import Run, setting
 from amdllm.models.chat import OPEN_THINKING
 from amdllm.rewards.config import Scoring
-from amdllm.rewards.dry_run import DryRun, added_by_verl, dry_run_task
+from amdllm.rewards.dry_run import DryRun, added_by_verl, dry_run_task, should_vary, stand_ins_for
+from amdllm.rewards.flags import GIVE_SCORER, default_timeout_s, scorer_from_flags
 from amdllm.rewards.plan import choose_scorer
-from amdllm.rewards.scorer import BY_MODEL, NEED_GROUND_TRUTH, SCORERS, Result, Scorer
+from amdllm.rewards.scorer import BY_ENVIRONMENT, BY_MODEL, SCORERS, Result, Scorer
 from amdllm.rewards.worker import Task
 
-GIVE_SCORER = f"--scorer {'|'.join(NEED_GROUND_TRUTH)}, or FILE.py[:FUNCTION]"
 ROUNDING = 1e-9  # Weights of 0.7, 0.2 and 0.1 add up to less than 1.
 MAX_DRY_RUN_SOURCES = 100
 
@@ -58,8 +57,10 @@ class ScoringPlan:
 
 def select_scorer(flags: Namespace, run: Run | None, problems: list[Problem]) -> Scorer:
     """The scorer that the flags name, or else the run's reward without its reward model."""
-    if flags.scorer is not None or flags.pattern is not None:
-        return _scorer_from_flags("pattern" if flags.scorer is None else flags.scorer, flags.pattern)
+    if named := scorer_from_flags(flags):
+        return named
+    if flags.environment:
+        return Scorer({BY_ENVIRONMENT: 1.0})
     if run is None or run.kind != "train":
         return Scorer({"by_source": 1.0})
     if not (scorer := choose_scorer(run.config)):
@@ -87,9 +88,11 @@ def select_scorer(flags: Namespace, run: Run | None, problems: list[Problem]) ->
 
 def plan_scoring(flags: Namespace, run: Run | None, scorer: Scorer, data: EvaluationData) -> ScoringPlan:
     defaults = Scoring()
+    trl_format = scorer.trl_format or ("text" if data.has_text_prompts else setting(run, "scoring.trl_format"))
+    timeout_s = setting(run, "scoring.timeout_s", defaults.timeout_s)
     task = Task(
-        replace(scorer, plain_sources=sorted(data.plain_sources)),
-        flags.timeout or setting(run, "scoring.timeout_s", defaults.timeout_s),
+        replace(scorer, plain_sources=sorted(data.plain_sources), trl_format=trl_format),
+        flags.timeout or (default_timeout_s(scorer) if timeout_s == defaults.timeout_s else timeout_s),
         constants={},
     )
     return ScoringPlan(
@@ -116,7 +119,8 @@ def dry_run_scorer(scoring: ScoringPlan, data: EvaluationData) -> Iterator[Probl
     if (file := scoring.task.scorer.file) and not file.is_file():
         raise refusal(f"The scorer {file} does not exist.", fix=GIVE_SCORER)
     firsts = {example.reward_input.data_source: example.reward_input for example in reversed(data.examples)}
-    samples = [replace(sample, extra_info=sample.extra_info | scoring.extra_info) for sample in firsts.values()]
+    added = scoring.extra_info | stand_ins_for(scoring.task.scorer)
+    samples = [replace(sample, extra_info=sample.extra_info | added) for sample in firsts.values()]
     dry_run = dry_run_task(scoring.task, samples[:MAX_DRY_RUN_SOURCES], scoring.env)
     if dry_run.load_failure:
         raise refusal(f"The scorer cannot be loaded: {dry_run.load_failure}.", fix=f"repair it, or {GIVE_SCORER}")
@@ -125,29 +129,17 @@ def dry_run_scorer(scoring: ScoringPlan, data: EvaluationData) -> Iterator[Probl
 
 
 def _check_dry_run(scoring: ScoringPlan, part: DryRun) -> Iterator[Problem]:
-    place = part.attempts[0].sample.place
+    place, source = part.attempts[0].sample.place, part.attempts[0].sample.data_source
     if not part.results:
         raise refusal(f"The scorer fails on {place}: {part.failures[0].outcome}.", fix=f"repair it, or {GIVE_SCORER}")
     metrics: Sequence[float] = [metric for metric in map(scoring.metric, part.results) if metric is not None]
+    if BY_ENVIRONMENT in scoring.task.scorer.weights:  # Only a real episode shows what it returns.
+        return
     if not metrics:
         numbers = [key for key, value in part.results[0].items() if isinstance(value, int | float)]
         message = f"For {place} the scorer returns no number as '{scoring.key or 'acc'}'."
         raise refusal(message, fix=f"--correct {'|'.join(numbers)}")
-    if len(verdicts := set(map(scoring.is_correct, metrics))) == 1:
+    if len(verdicts := set(map(scoring.is_correct, metrics))) == 1 and should_vary(scoring.task.scorer, source):
         counted = "correct" if verdicts.pop() else "wrong"
         message = f"Right and wrong trial responses to {place} all count as {counted}. The best got {max(metrics):g}."
         yield warning(message, fix="none if the scorer wants a format that was not tried, or --threshold X")
-
-
-def _scorer_from_flags(name: str, pattern: str | None) -> Scorer:
-    if (name == "pattern") != (pattern is not None):
-        raise refusal("The scorer `pattern` and --pattern go together.", fix="--pattern REGEX alone, or neither")
-    if name in NEED_GROUND_TRUTH:
-        try:
-            return Scorer({name: 1.0}, pattern and re.compile(pattern).pattern)
-        except re.error as cause:
-            raise refusal(f"The pattern is not a regular expression: {cause}.", fix="--pattern 'REGEX'") from None
-    if not (own := re.fullmatch(r"(pkg://[\w./]+|.+\.py)(?::(\w+))?", name)):
-        guess = nearest(name.lower(), NEED_GROUND_TRUTH)
-        raise refusal(f"There is no scorer '{name}'.", fix=f"--scorer {guess}" if guess else GIVE_SCORER)
-    return Scorer({"custom": 1.0}, path=own[1], name=own[2] or Scorer.name)

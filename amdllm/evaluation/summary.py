@@ -24,6 +24,11 @@ def print_evaluation_plan(console: Console, plan: EvaluationPlan) -> None:
         "data": "; ".join([examples, *repeats, *data.notes]),
         "responses": f"{sampling.samples} for each example, of up to {sampling.max_tokens:,} tokens, "
         + (decoding if sampling.temperature else "greedy"),
+        **(
+            {"episodes": f"of {plan.environment.kwargs.get('path') or plan.environment.path}"}
+            if plan.environment
+            else {}
+        ),
         "scorer": scoring.description,
         "correct": f"if the scorer's {key} is {scoring.threshold:g} or more",
         "on": plan.machine.description,

@@ -3,7 +3,6 @@
 import io
 import json
 import traceback
-from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -12,19 +11,23 @@ from amdllm.core.processes import ending_descendants
 from amdllm.patches.ports import STORE_ON_LOOPBACK
 
 
-def run_engine(parent: Connection, request_json: str) -> list[tuple[list[int], bool]]:
-    """Return each response's tokens, and whether it is truncated. Meanwhile, send how many responses are finished."""
+def run_engine(parent: Connection, settings_json: str) -> None:
+    """Reply to each batch of requests with each response's tokens, and whether it is truncated, until it is stopped.
+
+    While it generates, it sends how many responses are finished.
+    """
     with ending_descendants():  # Python would wait for vLLM's workers as it exits.
         try:
-            return _generate(parent, **json.loads(request_json))
+            _serve(parent, **json.loads(settings_json))
+        except EOFError:  # The parent is gone.
+            raise
         except Exception as cause:  # vLLM's errors often name their cause only after the first line.
             traceback.print_exc()
             raise ChildError(f"{type(cause).__name__}: {' '.join(str(cause).split())[:500]}") from None
 
 
-def _generate(
-    parent: Connection, options: dict[str, Any], sampling: dict[str, Any], requests: Sequence[tuple[list[int], int]]
-) -> list[tuple[list[int], bool]]:
+def _serve(parent: Connection, options: dict[str, Any], sampling: dict[str, Any]) -> None:
+    requests = parent.recv()  # Before the model loads, or the parent would wait to send the next engine's.
     from tqdm import tqdm
     from vllm import LLM, SamplingParams
 
@@ -37,10 +40,15 @@ def _generate(
         return Progress(*iterable, **settings, file=io.StringIO(), mininterval=1)
 
     engine = LLM(**STORE_ON_LOOPBACK | options)
-    # Each is a request of its own, with its own seed. With these given, the model's generation_config.json sets none.
-    parameters = [SamplingParams(**sampling, seed=seed, detokenize=False) for _, seed in requests]
-    prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
-    outputs = [output.outputs[0] for output in engine.generate(prompts, parameters, use_tqdm=progress_bar)]
-    if reasons := {output.finish_reason for output in outputs} - {"stop", "length"}:
-        raise RuntimeError(f"responses ended by {', '.join(map(str, reasons))}")
-    return [(list(output.token_ids), output.finish_reason == "length") for output in outputs]
+    while True:
+        # Each is a request of its own, with its own seed. With these given, generation_config.json sets none.
+        parameters = [
+            SamplingParams(**sampling, seed=seed, max_tokens=most, detokenize=False) for _, seed, most in requests
+        ]
+        prompts = [{"prompt_token_ids": list(prompt)} for prompt, *_ in requests]
+        generated = engine.generate(prompts, parameters, use_tqdm=progress_bar) if requests else []
+        outputs = [output.outputs[0] for output in generated]
+        if reasons := {output.finish_reason for output in outputs} - {"stop", "length"}:
+            raise RuntimeError(f"responses ended by {', '.join(map(str, reasons))}")
+        parent.send([(list(output.token_ids), output.finish_reason == "length") for output in outputs])
+        requests = parent.recv()

@@ -16,29 +16,33 @@ from amdllm.exporting.plan import TrainedRun
 SETTINGS = (
     "data.train_batch_size", "data.max_prompt_length", "data.max_response_length", f"{ROLLOUT}.n",
     f"{ROLLOUT}.temperature", f"{ACTOR}.optim.lr", f"{ACTOR}.use_kl_loss", f"{MODEL}.lora_rank",
-    "fit.batch_size", "fit.max_tokens", "fit.args.learning_rate",
+    "fit.batch_size", "fit.max_tokens", "fit.args.learning_rate", "fit.beta",
 )  # fmt: skip
 LABELS = {REWARD: "Training reward", "train/loss": "Training loss", "val/loss": "Validation loss"}
 PACKAGES = ("amdllm", "verl", "torch", "transformers", "vllm")
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 
 
-def model_card(run: TrainedRun, name: str, step: int, dtype: str) -> str:
+def model_card(run: TrainedRun, name: str, step: int, dtype: str, is_adapter: bool = False) -> str:
     """Render the README.md of a model. It holds no local path, since a card is meant to be published."""
-    base, periods = str(run.state.get("model")), [period for period in run.periods if period.first_step <= step]
+    base, periods = published_base(run), [period for period in run.periods if period.first_step <= step]
     configs = {period.first_step: period.experiment.settings for period in periods} or {1: run.config}
     estimators = dict.fromkeys(str(config.get("algorithm.adv_estimator")) for config in configs.values())
-    algorithms = ["sft"] if run.is_sft else ["ppo" if estimator == "gae" else estimator for estimator in estimators]
-    is_on_hub = bool(_HUB_NAME.fullmatch(base)) and not Path(base).exists()
-    tags = ["amdllm", *algorithms] if run.is_sft else ["amdllm", "verl", *algorithms]
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": tags}
+    algorithms = (
+        [run.state["kind"]]
+        if run.is_supervised
+        else ["ppo" if estimator == "gae" else estimator for estimator in estimators]
+    )
+    tags = ["amdllm", *algorithms] if run.is_supervised else ["amdllm", "verl", *algorithms]
+    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation", "tags": tags}
     versions = next(iter(run.environment.get("nodes") or [{}])).get("versions", {})
     rows = [row for row in run.metrics if row["step"] <= step]
     template = jinja2.Template(Path(__file__).with_name("card.md.j2").read_text(), trim_blocks=True)
     return template.render(
-        header=yaml.safe_dump(header | ({"base_model": base} if is_on_hub else {}), sort_keys=False).strip(),
+        header=yaml.safe_dump(header | ({"base_model": base} if "/" in base else {}), sort_keys=False).strip(),
         name=name,
-        base=base if is_on_hub else Path(base.removesuffix("/model")).name,
+        base=base,
+        is_adapter=is_adapter,
         algorithm=" and ".join(map(str.upper, algorithms)),
         step=step,
         dtype=dtype,
@@ -49,6 +53,12 @@ def model_card(run: TrainedRun, name: str, step: int, dtype: str) -> str:
         changes={period.first_step: [change.key for change in period.changes] for period in periods[1:]},
         results=_results(rows),
     )
+
+
+def published_base(run: TrainedRun) -> str:
+    """The starting model's hub name, or else only the name of its folder."""
+    base = str(run.state.get("model"))
+    return base if _HUB_NAME.fullmatch(base) and not Path(base).exists() else Path(base.removesuffix("/model")).name
 
 
 def _over_time(key: str, configs: dict[int, dict[str, Any]]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.core.config.trees import flatten
-from amdllm.core.planning.draft import ROLLOUT
+from amdllm.core.planning.draft import MODEL, ROLLOUT
 from amdllm.core.problems import Problem, refusal, warning
 from amdllm.core.runs.checkpoints import CUT_SHORT, Checkpoint, find_checkpoints, find_trainer_checkpoints, saved_dtype
 from amdllm.core.runs.documents import LAYOUT_ERRORS, read_document, read_state, unreadable
@@ -19,7 +19,7 @@ DTYPES = {
     "float32": ("fp32", "float32", "32"),
 }
 CARD_METRICS = (REWARD, "train/loss", "val/loss", "val-core/")
-GIVE_A_RUN = "give the run.dir of `amdllm train` or `amdllm sft`"
+GIVE_A_RUN = "give the run.dir of `amdllm train`, `amdllm sft` or `amdllm dpo`"
 COPY_AGAIN = "copy the run folder again, with its JSON and YAML files"
 
 
@@ -42,7 +42,7 @@ class TrainedRun:
             message = f"{path} holds a reward model, and an export deploys a model that writes text."
             served = f"amdllm serve model={shlex.quote(str(path))} serve.engine.runner=pooling"
             raise refusal(message, fix=f"copy {path / 'model'}, which vLLM serves as it is, or `{served}`")
-        if kind not in ("train", "sft"):
+        if kind not in ("train", "sft", "dpo"):
             raise refusal(f"{path} belongs to `amdllm {kind}`, which trains no model.", fix=GIVE_A_RUN)
         config = flatten(read_document(path / "config.yaml").require(fix=COPY_AGAIN))
         environment = read_document(path / "environment.json").require(fix=COPY_AGAIN)
@@ -53,20 +53,20 @@ class TrainedRun:
         return cls(path, state, config, environment, metrics, read_periods(path))
 
     @property
-    def is_sft(self) -> bool:
-        return self.state["kind"] == "sft"
+    def is_supervised(self) -> bool:
+        return self.state["kind"] != "train"
 
     @property
     def dtype(self) -> str:
         """The dtype that an export has by default: the rollout's, in which the policy earned its reward, or SFT's."""
-        if self.is_sft:
+        if self.is_supervised:
             return saved_dtype({name: self.config.get(f"fit.args.{name}") for name in ("bf16", "fp16")})
         written = str(self.config.get(f"{ROLLOUT}.dtype"))
         return next((name for name, spellings in DTYPES.items() if written in spellings), "bfloat16")
 
     def checkpoints(self) -> list[Checkpoint]:
         """The run's checkpoints. Its own folder is tried before the configured path, as it may have been moved."""
-        if self.is_sft:
+        if self.is_supervised:
             return find_trainer_checkpoints(self.path / "checkpoints")
         named = Path(self.config.get("trainer.default_local_dir") or self.path / "checkpoints")
         return find_checkpoints(self.path / "checkpoints") or find_checkpoints(named)
@@ -80,10 +80,13 @@ class WeightSource:
     warnings: tuple[Problem, ...] = ()
 
 
-def choose_source(run: TrainedRun, step: int | None, dtype: str) -> WeightSource:
+def choose_source(run: TrainedRun, step: int | None, dtype: str, wants_adapter: bool = False) -> WeightSource:
     """Choose the finished model if its step and dtype fit. Otherwise prefer a checkpoint, which keeps more digits."""
     last, model = run.state.get("model_step") or run.state.get("step", 0), run.path / "model"
-    is_finished = run.state.get("status") == "finished" and (model / "config.json").is_file()
+    if wants_adapter and not run.config.get(f"{MODEL}.lora_rank"):
+        raise refusal(f"{run.path} trained no LoRA adapter with FSDP.", "--adapter", fix="leave out --adapter")
+    # The finished model has its adapter merged.
+    is_finished = not wants_adapter and run.state.get("status") == "finished" and (model / "config.json").is_file()
     wanted = last if step is None and is_finished else step
     finished = WeightSource(last, model, is_sharded=False) if is_finished and wanted == last else None
     if finished and dtype == run.dtype:
@@ -91,7 +94,7 @@ def choose_source(run: TrainedRun, step: int | None, dtype: str) -> WeightSource
     checkpoints, skipped = run.checkpoints(), list[Problem]()
     for checkpoint in (found for found in checkpoints if wanted in (None, found.step)):
         fault = CUT_SHORT if checkpoint.was_cut_short else checkpoint.fault(needs_dataloader_state=False)
-        if not fault and run.is_sft:
+        if not fault and run.is_supervised:
             return WeightSource(checkpoint.step, checkpoint.path, is_sharded=False, warnings=tuple(skipped))
         if not fault and (checkpoint.ranks or not finished):
             return _sharded_source(checkpoint, tuple(skipped))

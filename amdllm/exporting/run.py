@@ -13,7 +13,7 @@ from amdllm.core.problems import RunFailure, first_line, reading_fault, refusal
 from amdllm.core.secrets import API_KEY
 from amdllm.exporting.card import model_card
 from amdllm.exporting.plan import TrainedRun, WeightSource
-from amdllm.exporting.weights import write_model
+from amdllm.exporting.weights import write_adapter, write_model
 
 TRITON, RAG = "triton", "rocm-rag.env"
 TRITON_CONFIG = """\
@@ -64,6 +64,7 @@ class ExportOptions:
     tp: int
     address: Address
     may_replace: bool
+    is_adapter: bool = False
 
     def check(self) -> None:
         if self.name != safe_name(self.name):
@@ -86,17 +87,20 @@ class ExportOptions:
 def write_export(run: TrainedRun, source: WeightSource, order: ExportOptions) -> dict[str, Any]:
     record = {"format": EXPORT_FORMAT, "amdllm": __version__, "run": str(run.path), "source": str(source.folder)}
     record |= {"step": source.step, "dtype": order.dtype, "name": order.name}
+    weights = "adapter" if order.is_adapter else "model"
+    written = {weights: weights} | ({} if order.is_adapter else {"triton": TRITON, "rag": RAG})
     try:
         with updating(order.out, EARLIER_FILES) as folder:
-            write_model(run, source, order.dtype, folder / "model")
-            card = model_card(run, order.name, source.step, order.dtype)
-            (folder / "model/README.md").write_text(card, encoding="utf-8")
-            write_triton_repository(folder / TRITON, order.name, order.out / "model", order.dtype, order.tp)
-            (folder / RAG).write_text(rag_settings(order.name, order.address))
+            (write_adapter if order.is_adapter else write_model)(run, source, order.dtype, folder / weights)
+            card = model_card(run, order.name, source.step, order.dtype, order.is_adapter)
+            (folder / weights / "README.md").write_text(card, encoding="utf-8")
+            if not order.is_adapter:
+                write_triton_repository(folder / TRITON, order.name, order.out / "model", order.dtype, order.tp)
+                (folder / RAG).write_text(rag_settings(order.name, order.address))
             (folder / EXPORT_FILE).write_text(json.dumps(record, indent=2) + "\n")
     except OSError as cause:
         raise RunFailure(f"{order.out} could not be written: {first_line(cause)}") from None
-    return record | {"model": str(order.out / "model"), "triton": str(order.out / TRITON), "rag": str(order.out / RAG)}
+    return record | {name: str(order.out / path) for name, path in written.items()}
 
 
 def safe_name(text: str) -> str:

@@ -17,10 +17,7 @@ PEFT_PREFIX = "base_model.model."
 
 def merged_weights(actor: Path, dtype: torch.dtype) -> dict[str, Tensor]:
     """Merge an actor's shards and fold in its adapter. The files are memory-mapped, so only the result takes RAM."""
-    logging.getLogger("torch.distributed.device_mesh").setLevel(logging.ERROR)  # It warns of no process group.
-    count = json.loads((actor / "fsdp_config.json").read_bytes())["world_size"]
-    files = [actor / f"model_world_size_{count}_rank_{rank}.pt" for rank in range(count)]
-    ranks = [torch.load(file, map_location="cpu", mmap=True, weights_only=False) for file in files]
+    ranks = _read_ranks(actor)
 
     def full(name: str) -> Tensor:
         return _full_tensor([rank[name] for rank in ranks])
@@ -35,6 +32,26 @@ def merged_weights(actor: Path, dtype: torch.dtype) -> dict[str, Tensor]:
         plain = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
         weights[plain] = tensor.to(dtype) if tensor.is_floating_point() else tensor
     return weights
+
+
+def adapter_weights(actor: Path, dtype: torch.dtype) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """An actor's LoRA weights and settings, as peft stores them."""
+    ranks, settings = _read_ranks(actor), json.loads((actor / "lora_train_meta.json").read_bytes())
+    weights = {
+        name.replace(".default", ""): _full_tensor([rank[name] for rank in ranks]).to(dtype).contiguous()
+        for name in ranks[0]
+        if ".lora_" in name
+    }
+    targets = sorted({name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in weights})
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", "target_modules": targets}
+    return weights, config | {name: settings[name] for name in ("r", "lora_alpha")}
+
+
+def _read_ranks(actor: Path) -> list[dict[str, Any]]:
+    logging.getLogger("torch.distributed.device_mesh").setLevel(logging.ERROR)  # It warns of no process group.
+    count = json.loads((actor / "fsdp_config.json").read_bytes())["world_size"]
+    files = [actor / f"model_world_size_{count}_rank_{rank}.pt" for rank in range(count)]
+    return [torch.load(file, map_location="cpu", mmap=True, weights_only=False) for file in files]
 
 
 def _full_tensor(shards: list[Any]) -> Tensor:

@@ -1,5 +1,6 @@
-"""Write a Hugging Face model folder from a finished model or a checkpoint. Only a conversion imports torch."""
+"""Write a Hugging Face folder from a finished model or a checkpoint. Only a conversion imports torch."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from amdllm.core.planning.draft import MODEL, POLICY_PATH
 from amdllm.core.problems import first_line, refusal
 from amdllm.core.runs.checkpoints import COMPLETE
+from amdllm.exporting.card import published_base
 from amdllm.exporting.plan import TrainedRun, WeightSource
 from amdllm.models.folders import WEIGHT_SUFFIXES
 from amdllm.models.plan import copy_processor_files
@@ -35,6 +37,24 @@ def write_model(run: TrainedRun, source: WeightSource, dtype: str, target: Path)
             (shutil.copytree if path.is_dir() else shutil.copyfile)(path, target / path.name)
     if hasattr(model.config, "vision_config") and (start := run.config.get(POLICY_PATH)):
         copy_processor_files(start, target)
+
+
+def write_adapter(run: TrainedRun, source: WeightSource, dtype: str, target: Path) -> None:
+    try:
+        import torch
+        from safetensors.torch import save_file
+
+        from amdllm.exporting.shards import adapter_weights
+
+        weights, config = adapter_weights(source.folder, getattr(torch, dtype))
+    except Exception as cause:  # pickle and torch each raise their own types.
+        message = f"The adapter in {source.folder} cannot be read: {first_line(cause)}"
+        raise refusal(message, fix="give another --step, or export where the run trained") from None
+    target.mkdir()
+    settings, tensors = target / "adapter_config.json", target / "adapter_model.safetensors"
+    settings.write_text(json.dumps(config | {"base_model_name_or_path": published_base(run)}, indent=2) + "\n")
+    save_file(weights, tensors)
+    shutil.copymode(settings, tensors)
 
 
 def _load(source: WeightSource, config_folder: Path, dtype: str, trusts_code: bool) -> Any:

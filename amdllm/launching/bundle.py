@@ -24,7 +24,9 @@ from amdllm.models.folders import wrapped_model
 from amdllm.models.plan import MODEL_KEYS
 
 MODELS = ("model", *MODEL_KEYS)
-PATH_KEYS = dict.fromkeys((*MODELS, *INPUTS, "tune.replay", "tune.gemms", "tuning_run", "fit.chat_template"))
+PATH_KEYS = dict.fromkeys(
+    (*MODELS, *INPUTS, "tune.replay", "tune.gemms", "tuning_run", "fit.chat_template", "judge.rubric")
+)
 # SkyPilot reads this file in place of .gitignore, which may well list the folder that the bundle is in.
 BUNDLE_MARKER = ".skyignore"
 _NON_SOURCE_MARKERS = ("run.json", "pyvenv.cfg", "conda-meta", f"code/{BUNDLE_MARKER}")

@@ -141,6 +141,7 @@ def _soften_missing_input(problem: Problem) -> Problem:
 _CHECKS: dict[str, Callable[[LaunchRequest], list[Problem]]] = {
     "train": _check_training,
     "sft": _check_supervised,
+    "dpo": _check_supervised,
     "reward_model": _check_supervised,
     "tune": _check_tuning,
     "serve": _check_serving,

@@ -11,7 +11,17 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from amdllm.core.config.workarounds import load_workarounds
-from amdllm.core.planning.draft import ACTOR, CRITIC_PATH, MODEL, POLICY_PATH, REFERENCE, REWARD_MODEL, ROLLOUT, Draft
+from amdllm.core.planning.draft import (
+    ACTOR,
+    CRITIC_PATH,
+    MODEL,
+    POLICY_PATH,
+    REFERENCE,
+    REWARD_MODEL,
+    ROLLOUT,
+    TEACHER_PATH,
+    Draft,
+)
 from amdllm.core.planning.resources import Reach, Resources
 from amdllm.core.problems import error, first_line, reading_fault, refusal, warning
 from amdllm.models import chat
@@ -25,7 +35,7 @@ POSITIONS = "max_position_embeddings"
 # The reference has no path of its own: verl loads the policy's.
 MODEL_KEYS = (
     POLICY_PATH, f"{MODEL}.tokenizer_path", f"{MODEL}.hf_config_path", CRITIC_PATH, "critic.model.tokenizer_path",
-    "critic.model.hf_config_path", f"{REWARD_MODEL}.model_path",
+    "critic.model.hf_config_path", f"{REWARD_MODEL}.model_path", TEACHER_PATH,
 )  # fmt: skip
 CONTEXT = f"{ROLLOUT}.max_model_len"
 

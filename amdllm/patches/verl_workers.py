@@ -234,6 +234,21 @@ GENERATE = declare(
     "verl spreads a prompt's responses over the replicas, each of which then prefills and stores that prompt.",
     speeds_up=["quick_steps"],
 )
+SCORE_ONE = declare(
+    "verl.experimental.reward_loop.reward_manager.base:RewardManagerBase.run_single",
+    "verl's reward managers do not give the prompt to the reward function.",
+)
+
+
+def before_scoring(reward_worker: Any, edit: Callable[[Any], None]) -> None:
+    """Have a reward worker call `edit` on the data of each response, before its manager scores that."""
+    score = SCORE_ONE.get(reward_worker.reward_manager)
+
+    async def edit_and_score(data: Any) -> Any:
+        edit(data)
+        return await score(data)
+
+    SCORE_ONE.set(edit_and_score, reward_worker.reward_manager)
 
 
 def registered_agents() -> list[str]:

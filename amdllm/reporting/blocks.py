@@ -11,7 +11,6 @@ from amdllm.reporting.record import RunRecord
 from amdllm.reporting.series import Series, to_float
 
 COLOURS = 10  # As many as the style sheet has.
-MAX_TEXT_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Chart:
     log_x: bool = False
     log_y: bool = False
     span: tuple[int, int] | None = None  # The range of the x axis. By default it is that of the lines.
+    is_main: bool = False  # Its lines are the last to be thinned.
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,11 @@ class PromptCard:
 
 
 @dataclass(frozen=True)
+class RolloutBrowser:
+    samples: Sequence[dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class Fold:
     """A collapsible group of blocks."""
 
@@ -92,7 +97,7 @@ class Fold:
     run: RunRecord | None = None
 
 
-Block = Chart | Table | Note | Bars | PromptCard | Fold
+Block = Chart | Table | Note | Bars | PromptCard | RolloutBrowser | Fold
 
 
 @dataclass(frozen=True)
@@ -127,10 +132,3 @@ def format_duration(seconds: float) -> str:
 
 def format_value(value: Any) -> str:
     return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
-
-
-def shortened(text: str, limit: int = MAX_TEXT_CHARACTERS) -> str:
-    """Cut the middle out of a long text, since a prompt ends in its question and a response in its result."""
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [… {len(text) - limit:,} characters …] {text[-(limit // 2) :]}"

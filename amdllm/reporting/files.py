@@ -22,7 +22,7 @@ def find_runs(folders: Iterable[Path]) -> dict[Path, str]:
     found: list[Path] = []
     for folder in folders:
         try:
-            runs = _runs_in(folder)
+            runs = runs_in(folder)
         except OSError as cause:
             message = f"{folder} cannot be read as a folder: {reading_fault(cause)}."
             raise refusal(message, "RUN", fix="name a run's folder, as in `amdllm report runs/my-run`") from None
@@ -59,13 +59,13 @@ def write_report(target: Path, html: str) -> None:
         raise refusal(message, "--out", fix="--out A_FILE_ELSEWHERE.html") from None
 
 
-def _runs_in(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
+def runs_in(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
     own = [folder] if any(os.path.lexists(folder / mark) for mark in RUN_MARKERS) else []
     if depth == 0 or (own and not (folder / SWEEP_FILE).exists()):
         return own
     inner = [path for path in folder.iterdir() if path.is_dir() and os.access(path, os.R_OK | os.X_OK)]
     visible = sorted((path for path in inner if not path.name.startswith(".")), key=_natural_sort_key)
-    return [*(run for path in visible for run in _runs_in(path, depth - 1)), *own]
+    return [*(run for path in visible for run in runs_in(path, depth - 1)), *own]
 
 
 def _natural_sort_key(path: Path) -> list[str | int]:

@@ -1,4 +1,4 @@
-"""The report that a run writes as it ends. A failure to write it never changes the run's outcome."""
+"""The report that a run writes as it goes and as it ends. A failure to write it never changes the run's outcome."""
 
 import shlex
 import threading

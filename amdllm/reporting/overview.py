@@ -9,6 +9,7 @@ import numpy as np
 
 from amdllm.core.commands import STEP_UNITS
 from amdllm.core.config.trees import flatten
+from amdllm.core.problems import shortened
 from amdllm.core.runs.documents import RUN_FILE
 from amdllm.core.runs.periods import EXPERIMENT_FILE
 from amdllm.core.runs.sweeps import SWEEP_FILE
@@ -22,7 +23,6 @@ from amdllm.reporting.blocks import (
     format_if_finite,
     format_number,
     format_value,
-    shortened,
 )
 from amdllm.reporting.record import RunRecord
 
@@ -113,7 +113,11 @@ def _ending(run: RunRecord) -> Iterator[Note]:
     elif run.status == "interrupted" and run.kind != "serve":
         yield Note(f"The same command with run.dir={run.location} resumes it.", "warning", "Interrupted")
     elif run.status == "running":
-        yield Note("This is the run as it stood. `amdllm report` brings the page up to date.", "info", "Running")
+        yield Note(
+            "This is the run as it stood. While it goes on, it rewrites its own report.html: reload that.",
+            "info",
+            "Running",
+        )
     if not run.step and run.kind in STEP_UNITS:
         yield Note(f"It has finished no {STEP_UNITS[run.kind]}.", "info", "No step")
     if run.is_replay:

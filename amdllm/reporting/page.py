@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,21 +14,23 @@ import jinja2
 from markupsafe import Markup
 
 from amdllm import __version__
+from amdllm.core.problems import shortened
 from amdllm.reporting.blocks import (
     COLOURS,
     Block,
     Chart,
     Fold,
+    RolloutBrowser,
     Section,
     for_each_run,
     format_if_finite,
     format_number,
-    shortened,
 )
 from amdllm.reporting.files import GENERATOR
 from amdllm.reporting.overview import alerts, differences, differences_section, hardware, ranking_section, setup_section
 from amdllm.reporting.record import RunRecord
 from amdllm.reporting.responses import responses_section
+from amdllm.reporting.rollouts import rollouts_section
 from amdllm.reporting.series import Series
 from amdllm.reporting.training import all_metrics_section, learning_section, speed_section, training_headline
 from amdllm.reporting.tuning import (
@@ -41,9 +44,10 @@ from amdllm.reporting.tuning import (
 
 FORMAT = 1
 ASSETS = Path(__file__).with_name("assets")
-SCRIPTS = ("scales.js", "chart.js", "pointer.js", "page.js")
-MAX_PAGE_POINTS = 180_000  # Up to 20 bytes each.
-MIN_POINTS, MAX_POINTS = 60, 2000  # For each series.
+SCRIPTS = ("chart.js", "pointer.js", "rollouts.js", "page.js")
+# The most numbers of one series and of a page, for the main curves and for the others. Each takes up to 14 bytes.
+MAIN_POINTS, OTHER_POINTS = (20_001, 2_000_000), (20_001, 300_000)
+MIN_POINTS = 60
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
@@ -71,7 +75,7 @@ class Contents:
         is_alone, tunings = len(runs) == 1, {run: read_tunings(run) for run in runs}
         headlines = {run: _identity(run) | training_headline(run) | experts_headline(tunings[run]) for run in runs}
         sections = [ranking_section(sweeps), differences_section(runs)]
-        sections += [learning_section(runs), speed_section(runs), responses_section(runs)]
+        sections += [learning_section(runs), speed_section(runs), responses_section(runs), rollouts_section(runs)]
         sections.append(experts_section([tuning for run in runs for tuning in tunings[run]], is_alone))
         others = {"Training kernels": describe_training_kernels, "Dense GEMMs": describe_gemms, "A/B": describe_ab}
         for title, describe in others.items():
@@ -105,23 +109,34 @@ class Contents:
 
 
 def render(contents: Contents) -> str:
-    charts = list(_charts_in(block for section in contents.sections for block in section.blocks))
+    blocks = list(_unfolded(block for section in contents.sections for block in section.blocks))
+    charts = [block for block in blocks if isinstance(block, Chart)]
+    browsers = [block for block in blocks if isinstance(block, RolloutBrowser)]
+    numbers = {id(block): number for kind in (charts, browsers) for number, block in enumerate(kind)}
+    limits = _point_limits(charts)
+    data = _chart_data(charts, limits) | {"rollouts": [browser.samples for browser in browsers]}
+    data |= {
+        "runs": [run.name for run in contents.runs],
+        "steps": max(run.step * bool(run.metrics) for run in contents.runs),
+    }
     style, script = _read("page.css"), "\n".join(['"use strict";', *map(_read, SCRIPTS)])
-    numbers = {id(chart): number for number, chart in enumerate(charts)}
+    plotly = (files("plotly") / "package_data/plotly.min.js").read_text(encoding="utf-8") if charts else ""
     return _TEMPLATES.get_template("page.html.j2").render(
         **vars(contents),
         is_alone=len(contents.runs) == 1,
         overviews=_overviews(contents),
-        number_of=lambda chart: numbers[id(chart)],
+        number_of=lambda block: numbers[id(block)],
+        window_of=lambda chart: max((line.series.window(limits[line.series]) for line in chart.lines), default=0),
         generator=f"{GENERATOR} {FORMAT}",
         version=__version__,
         now=datetime.now(UTC),
         # If text ever became markup, the browser would still refuse any other script and every request.
-        policy=f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
-        "base-uri 'none'; form-action 'none'",
+        policy=f"default-src 'none'; script-src {_hash(plotly)} {_hash(script)}; style-src 'unsafe-inline'; "
+        "img-src data:; base-uri 'none'; form-action 'none'",
         style=Markup(style),
+        plotly=Markup(plotly),
         script=Markup(script),
-        data=Markup(json.dumps(_data(charts), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")),
+        data=Markup(json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")),
     )
 
 
@@ -149,18 +164,14 @@ def _overviews(contents: Contents) -> Iterator[tuple[list[str], list[RunRecord]]
         yield list(dict.fromkeys(name for run in peers for name in contents.headlines[run])), peers
 
 
-def _charts_in(blocks: Iterable[Block]) -> Iterator[Chart]:
+def _unfolded(blocks: Iterable[Block]) -> Iterator[Block]:
     for block in blocks:
-        if isinstance(block, Fold):
-            yield from _charts_in(block.blocks)
-        elif isinstance(block, Chart):
-            yield block
+        yield from _unfolded(block.blocks) if isinstance(block, Fold) else [block]
 
 
-def _data(charts: list[Chart]) -> dict[str, Any]:
+def _chart_data(charts: list[Chart], limits: Mapping[Series, int]) -> dict[str, Any]:
     """The data that the page's script draws. A series is stored once, however many charts show it."""
-    numbers = {s: n for n, s in enumerate(dict.fromkeys(line.series for chart in charts for line in chart.lines))}
-    max_points = _points_per_series([len(series.x) for series in numbers])
+    numbers = {series: number for number, series in enumerate(limits)}
     described = [
         {
             "x": chart.x,
@@ -180,20 +191,19 @@ def _data(charts: list[Chart]) -> dict[str, Any]:
         }
         for chart in charts
     ]
-    return {"series": [_stored(series, max_points) for series in numbers], "charts": described}
+    return {"series": [series.as_json(limit) for series, limit in limits.items()], "charts": described}
 
 
-def _points_per_series(lengths: list[int]) -> int:
-    """The largest limit on a series' points with which all series fit the page's budget."""
-    max_points = MAX_POINTS
-    while max_points > MIN_POINTS and sum(min(length, max_points) for length in lengths) > MAX_PAGE_POINTS:
-        max_points = max_points * 9 // 10
-    return max_points
-
-
-def _stored(series: Series, max_points: int) -> dict[str, Any]:
-    trend = series.trend(max_points // 4)
-    return series.downsampled(max_points).as_json() | ({"trend": trend.as_json()} if trend else {})
+def _point_limits(charts: list[Chart]) -> dict[Series, int]:
+    """The most points of each series, such that all fit the page's budgets."""
+    limits: dict[Series, int] = {}
+    for is_main, (limit, budget) in ((True, MAIN_POINTS), (False, OTHER_POINTS)):
+        lines = (line for chart in charts if chart.is_main == is_main for line in chart.lines)
+        own = dict.fromkeys(line.series for line in lines if line.series not in limits)
+        while limit > MIN_POINTS and sum(min(len(series.x), limit) for series in own) > budget:
+            limit = limit * 9 // 10
+        limits |= dict.fromkeys(own, limit)
+    return limits
 
 
 def _read(name: str) -> str:

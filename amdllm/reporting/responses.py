@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from amdllm.reporting.blocks import Block, Note, PromptCard, Response, Section, for_each_run, format_value, shortened
+from amdllm.core.problems import shortened
+from amdllm.reporting.blocks import Block, Note, PromptCard, Response, Section, for_each_run, format_value
 from amdllm.reporting.record import Row, RunRecord
 from amdllm.reporting.series import to_float
 

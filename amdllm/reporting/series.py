@@ -1,4 +1,4 @@
-"""The series that charts show: built from metrics, downsampled and smoothed for the page."""
+"""The series that charts show: built from metrics, and thinned if the page cannot hold every step."""
 
 import math
 from array import array
@@ -10,14 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 MAX_MAGNITUDE = 1e300  # Values are clamped to this, so that sums and axis ranges stay finite.
-TREND_FROM, TREND_POINTS, TREND_WINDOW = 100, 100, 5
 
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    x: np.ndarray  # Ascending. The page rounds it down.
+    x: np.ndarray  # Ascending.
     y: np.ndarray  # NaN where a value was recorded and is not finite.
-    is_noisy: bool = False  # A long, noisy series is drawn with its trend.
+    is_noisy: bool = False  # The page may smooth it.
 
     @classmethod
     def of(cls, points: Iterable[tuple[Any, Any]]) -> Self:
@@ -29,32 +28,43 @@ class Series:
     def finite(self) -> np.ndarray:
         return self.y[~np.isnan(self.y)]
 
-    def downsampled(self, max_points: int) -> "Series":
-        """Downsample to the two ends, plus each bucket's minimum, maximum and first value that is not finite."""
+    def window(self, max_points: int) -> int:
+        """How many steps become one point, or 0 if every step is kept. A power of 2 aligns the windows of all runs."""
         if len(self.x) <= max_points:
-            return self
-        gaps = np.isnan(self.y)
-        width = math.ceil(len(self.x) / (max_points // (3 if gaps.any() else 2) - 1))
-        buckets = np.pad(self.y, (0, -len(self.y) % width), "edge").reshape(-1, width)
-        missing, starts = np.isnan(buckets), np.arange(len(buckets)) * width
-        lowest = starts + np.where(missing, np.inf, buckets).argmin(axis=1)
-        highest = starts + np.where(missing, -np.inf, buckets).argmax(axis=1)
-        first_gaps = (starts + missing.argmax(axis=1))[missing.any(axis=1)]
-        kept = np.unique(np.concatenate([[0, len(self.x) - 1], lowest, highest, first_gaps]))
-        return Series(self.x[kept], self.y[kept])
+            return 0
+        return 2 ** math.ceil(math.log2(max((self.x[-1] - self.x[0] + 1) / max(max_points // 3 - 1, 1), 2)))
 
-    def trend(self, max_points: int) -> "Series | None":
-        """The mean of each bucket. It uses every value, since the downsampled points are extremes and would bias it."""
-        x, y = self.x[~np.isnan(self.y)], self.finite
-        if not self.is_noisy or len(y) < TREND_FROM:
-            return None
-        edges = np.linspace(0, len(y), min(max_points, TREND_POINTS, len(y) // TREND_WINDOW) + 1).astype(int)
-        x, y = (np.add.reduceat(values, edges[:-1]) / np.diff(edges) for values in (x, y))
-        return Series(x, y)
+    def as_json(self, max_points: int) -> dict[str, Any]:
+        """Every point, or else each window's mean and range. `gaps` are steps whose value is not finite."""
+        is_gap = np.isnan(self.y)
+        if not (window := self.window(max_points)):
+            return {
+                "x": _whole(self.x),
+                "y": _rounded(self.y),
+                "gaps": _whole(self.x[is_gap]),
+                "isNoisy": self.is_noisy,
+            }
+        _, starts, counts = np.unique(self.x // window, return_index=True, return_counts=True)
+        with np.errstate(invalid="ignore"):
+            means = np.add.reduceat(np.nan_to_num(self.y), starts) / np.add.reduceat(~is_gap, starts, dtype=int)
+        gaps = self.x[is_gap]
+        return {
+            "x": _whole(self.x[starts + counts // 2]),
+            "y": _rounded(means),
+            "low": _rounded(np.fmin.reduceat(self.y, starts)),
+            "high": _rounded(np.fmax.reduceat(self.y, starts)),
+            "gaps": _whole(gaps[np.unique(gaps // window, return_index=True)[1]]),
+            "isNoisy": self.is_noisy,
+            "window": window,
+        }
 
-    def as_json(self) -> dict[str, list[float | None]]:
-        y = [None if math.isnan(value) else float(f"{value:.6g}") for value in self.y.tolist()]
-        return {"x": list(map(int, self.x.tolist())), "y": y}
+
+def _whole(values: np.ndarray) -> list[int]:
+    return list(map(int, values.tolist()))
+
+
+def _rounded(values: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(value) else float(f"{value:.6g}") for value in values.tolist()]
 
 
 def to_float(value: Any) -> float:

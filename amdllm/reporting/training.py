@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +22,7 @@ LEARNING: Panels = {
     "Validation": VALIDATION,
     "Reward part": REWARD_PART,
     "KL from the reference": {"actor/kl_loss": "in the loss", "actor/reward_kl_penalty": "in the reward"},
+    "KL to the teacher": {"actor/distillation/loss": "per token"},
     "Entropy": {"actor/entropy": "mean", "actor/entropy_loss": "in the loss"},
     "Response length, tokens": {"response_length/mean": "mean", "response_length/max": "longest"},
     "Prompt length, tokens": {"prompt_length/mean": "mean", "prompt_length/max": "longest"},
@@ -47,7 +49,7 @@ PHASES = {
 
 
 def learning_section(runs: Sequence[RunRecord]) -> Section:
-    return Section("Learning", list(_charts(runs, LEARNING)))
+    return Section("Learning", [replace(chart, is_main=True) for chart in _charts(runs, LEARNING)])
 
 
 def speed_section(runs: Sequence[RunRecord]) -> Section:
@@ -65,9 +67,11 @@ def speed_section(runs: Sequence[RunRecord]) -> Section:
 
 
 def all_metrics_section(runs: Sequence[RunRecord]) -> Section:
-    groups = defaultdict(list)
+    """Each chart's caption has the titles under which its metric appears above, so that the filter finds those too."""
+    groups, above = defaultdict(list), list(_charts(runs, {**LEARNING, **SPEED}))
     for name in sorted({name for run in runs for name in run.metrics}):
-        groups[name.partition("/")[0] if "/" in name else "other"].append(_chart(runs, name, {name: "value"}, ""))
+        titles = "; ".join(chart.title for chart in above if name in chart.caption.split(", "))
+        groups[name.partition("/")[0] if "/" in name else "other"].append(_chart(runs, name, {name: "value"}, titles))
     return Section("All metrics", [Fold(f"{group} ({len(c)})", c) for group, c in groups.items()], is_searchable=True)
 
 
@@ -79,7 +83,7 @@ def training_headline(run: RunRecord) -> dict[str, str]:
             return ""
         window = averaging_window(len(values)) if is_noisy else 1
         first, last = format_number(values[:window].mean()), format_number(values[-window:].mean())
-        return f"{first} → {last}" if len(values) > 1 else last
+        return f"{first} → {last}{f' (means of {window:,} steps)' * (window > 1)}" if len(values) > 1 else last
 
     validations = [match for name in sorted(run.metrics) if (match := VALIDATION.fullmatch(name))][:2]
     times, rates, baselines = (_finite(run, name) for name in (STEP_TIME, THROUGHPUT, "val/length_baseline"))

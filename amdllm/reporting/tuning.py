@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean, geometric_mean, median
 
+from amdllm.core.problems import shortened
 from amdllm.reporting.blocks import (
     Block,
     Chart,
@@ -17,7 +18,6 @@ from amdllm.reporting.blocks import (
     for_each_run,
     format_if_finite,
     format_number,
-    shortened,
 )
 from amdllm.reporting.record import Row, RunRecord
 from amdllm.reporting.series import Series, to_float

@@ -7,15 +7,27 @@ from functools import partial
 from typing import Any
 
 from amdllm.core.cache import cached_on_disk, stamp
+from amdllm.core.child import QUIET
 from amdllm.core.planning.draft import REWARD_MODEL, Draft
 from amdllm.core.planning.resources import Reach
 from amdllm.core.problems import Problem, error, warning
+from amdllm.core.secrets import JUDGE_API_KEY
 from amdllm.data import gsm8k
 from amdllm.data.plan import DatasetPlan
 from amdllm.data.records import RewardInput
 from amdllm.models.chat import CLOSE_THINKING, OPEN_THINKING
 from amdllm.rewards.pool import LoadError, ScorerPool, ScoringError
-from amdllm.rewards.scorer import MODEL_SCORE, OUR_MODULES, SCORERS, Result, Scorer
+from amdllm.rewards.scorer import (
+    BY_ENVIRONMENT,
+    BY_MODEL,
+    EPISODE,
+    MODEL_SCORE,
+    NEED_GROUND_TRUTH,
+    OUR_MODULES,
+    SCORERS,
+    Result,
+    Scorer,
+)
 from amdllm.rewards.text import accepted
 from amdllm.rewards.worker import Task, overdue
 
@@ -69,16 +81,15 @@ def dry_run_scorer(
     if not draft["scoring.rehearse"]:
         return DryRun()
     calls_servers = draft[f"{REWARD_MODEL}.enable"] and not scorer.asks_model  # The servers are not up yet.
-    samples = [] if calls_servers else _samples(draft, datasets, {MODEL_SCORE: 0.0} if scorer.asks_model else {})
+    samples = [] if calls_servers else _samples(draft, datasets, stand_ins_for(scorer))[: 1 if scorer.judge else None]
     task = Task(scorer, draft["scoring.timeout_s"], {}, like_verl=not draft[PROCESSES])
     dry_run = _cached_dry_run(task, samples, env, reach)
     if dry_run.load_failure:
-        fix = FIX_FUNCTION if scorer.path else "install amdllm with its [train] extra"
-        draft.problems.append(error(f"The reward cannot be loaded: {dry_run.load_failure}.", _key(scorer), fix=fix))
+        draft.problems.append(_load_problem(scorer, dry_run.load_failure, reach))
     for source, part in dry_run.by_source().items():
         if part.failures:
             draft.problems.append(_failure_problem(scorer, source, part, draft["scoring.max_failed_share"]))
-        elif len({result["score"] for result in part.results}) == 1 and _should_tell_right_from_wrong(scorer):
+        elif len({result["score"] for result in part.results}) == 1 and should_vary(scorer, source):
             draft.problems.append(_constant_score_problem(task, source, part))
     if scorer.opens_thinking and scorer.path and not scorer.path.startswith(OUR_MODULES) and not dry_run.failures:
         unopened = replace(task, scorer=replace(scorer, opens_thinking=False))
@@ -88,11 +99,17 @@ def dry_run_scorer(
 
 def dry_run_task(task: Task, samples: Sequence[RewardInput], env: Mapping[str, str]) -> DryRun:
     """Score right and wrong responses to each sample in a worker process."""
-    with ScorerPool(task, max_processes=1, env=env, quiet=True) as pool:
+    with ScorerPool(task, max_processes=1, env=env, **QUIET) as pool:
         try:
             return DryRun(is_async=pool.load(), attempts=list(_attempts(pool, samples, task)))
         except LoadError as cause:
             return DryRun(load_failure=str(cause))
+
+
+def stand_ins_for(scorer: Scorer) -> dict[str, Any]:
+    """The keys of `extra_info` that a reward model or an environment fills in during a run."""
+    inputs = {BY_MODEL: (MODEL_SCORE, 0.0), BY_ENVIRONMENT: (EPISODE, {"score": 0.0})}
+    return dict(pair for name, pair in inputs.items() if name in scorer.weights)
 
 
 def added_by_verl(draft: Draft) -> dict[str, Any]:
@@ -115,12 +132,11 @@ def _attempts(pool: ScorerPool, samples: Sequence[RewardInput], task: Task) -> I
         truth = next(iter(accepted(sample.ground_truth)), "")
         responses = [*(form.format(truth) for form in RIGHT_RESPONSES), *WRONG_RESPONSES]
         for response in map(_without_opening_tag, responses) if task.scorer.opens_thinking else responses:
-            call = {"data_source": sample.data_source, "solution_str": response, "ground_truth": sample.ground_truth}
             try:
-                yield ScoringAttempt(sample, response, pool.score(call | {"extra_info": sample.extra_info}))
+                yield ScoringAttempt(sample, response, pool.score(sample.call_with(response)))
             except ScoringError as cause:
                 yield ScoringAttempt(sample, response, str(cause))
-                if str(cause) == overdue(task.timeout_s):  # Each further trial would cost a whole timeout.
+                if str(cause) == overdue(task.timeout_s) or task.scorer.judge:  # Each further trial would be as slow.
                     return
 
 
@@ -143,8 +159,12 @@ def _check_opening_tag(draft: Draft, without: DryRun, with_tag: DryRun) -> None:
         draft.problems.append(error(message, PATH, "model", fix=fix))
 
 
-def _should_tell_right_from_wrong(scorer: Scorer) -> bool:
-    return any(weight and SCORERS[name].tells_correctness for name, weight in scorer.weights.items())
+def should_vary(scorer: Scorer, source: str) -> bool:
+    """Whether the dry run's right and wrong responses should score differently."""
+    if source.startswith("verifiers/"):
+        return False
+    kinds = (SCORERS[name] for name, weight in scorer.weights.items() if weight)
+    return any(kind.tells_correctness and kind.rewards_ground_truth for kind in kinds)
 
 
 def _samples(draft: Draft, datasets: list[DatasetPlan], added: dict[str, Any]) -> list[RewardInput]:
@@ -159,10 +179,20 @@ def _cached_dry_run(task: Task, samples: list[RewardInput], env: Mapping[str, st
     """Cache successful dry runs. A real run retries the user's function, as only the files beside it are watched."""
     run, path, file = partial(dry_run_task, task, samples, env), task.scorer.path, task.scorer.file
     is_users = path and not path.startswith(OUR_MODULES)
-    if is_users and (reach.must or not file):
+    if task.scorer.waits or (is_users and (reach.must or not file)):
         return run()
     stamps = [stamp(beside) for beside in sorted(file.parent.glob("*.py"))] if file else []
     return cached_on_disk((task, samples, env, stamps), run, lambda found: not (found.load_failure or found.failures))
+
+
+def _load_problem(scorer: Scorer, cause: str, reach: Reach) -> Problem:
+    if cause.startswith(prefix := "NoIsolationError: "):
+        fault, _, choices = cause.removeprefix(prefix).partition("). ")
+        return (error if reach.has_every_file else warning)(
+            f"The scorer `code` cannot start: {fault}).", KEY, fix=choices
+        )
+    fix = FIX_FUNCTION if scorer.path else "install what it imports, or amdllm with its [train] extra"
+    return error(f"The reward cannot be loaded: {cause}.", _key(scorer), fix=fix)
 
 
 def _failure_problem(scorer: Scorer, source: str, dry_run: DryRun, max_failed_share: float) -> Problem:
@@ -178,6 +208,10 @@ def _failure_problem(scorer: Scorer, source: str, dry_run: DryRun, max_failed_sh
     report = error if len(non_empty) > max_failed_share * tried else warning
     if scorer.path:
         return report(message, PATH, fix=FIX_FUNCTION)
+    if scorer.judge:
+        return report(message, "judge", fix=f"check judge.url, judge.model and the variable {JUDGE_API_KEY}")
+    if not scorer.weights.keys() & set(NEED_GROUND_TRUTH):
+        return report(message, KEY, fix="correct the row, or name another scorer")
     return report(message, KEY, fix=f"{KEY}={'exact' if 'math' in scorer.weights else 'math'}")
 
 

@@ -15,6 +15,7 @@ from amdllm.rewards.scorer import Result, Scorer
 from amdllm.rewards.worker import Task
 
 FAILURE = "scoring_failure"  # In every result: the cause of a failure, or an empty string.
+PROMPT = "amdllm_prompt"  # The key of `extra_info` under which the prompt gets past verl's reward manager.
 CONSTANTS = ("reward_router_address", "reward_model_tokenizer")
 
 _pools: dict[str, ScorerPool] = {}
@@ -46,6 +47,9 @@ class Guard:
 def score(guard: str, **call: Any) -> Result:
     settings: Guard = pickle.loads(bytes.fromhex(guard))
     constants = {name: call.pop(name) for name in CONSTANTS if name in call}
+    if PROMPT in (call.get("extra_info") or {}):
+        call["extra_info"] = dict(call["extra_info"])
+        call["prompt"] = call["extra_info"].pop(PROMPT)
     if settings.scorer.asks_model:  # amdllm calls the reward model, so the user's function need not take these.
         constants = {}
     with _making_pool:

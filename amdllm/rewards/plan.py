@@ -1,44 +1,87 @@
-"""Choose a job's scorer from its `scoring.*` and `reward.*` keys."""
+"""Choose a job's scorer from its keys."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from amdllm.core.config.shipped import read_conf
-from amdllm.core.config.trees import Unset
+from amdllm.core.config.trees import Unset, plain
 from amdllm.core.planning.draft import REWARD_MODEL, Draft
-from amdllm.core.problems import error, nearest
-from amdllm.rewards.config import Scoring
+from amdllm.core.planning.paths import ENVIRONMENT
+from amdllm.core.problems import error, nearest, reading_fault, refusal
+from amdllm.core.secrets import JUDGE_API_KEY, register
+from amdllm.core.text import EncodingError, open_text
+from amdllm.rewards.config import SANDBOX_URL, WAITING_TIMEOUT_S, Judge, Sandbox, Scoring
 from amdllm.rewards.dry_run import CUSTOM, KEY, MANAGER, PATH, PROCESSES
-from amdllm.rewards.scorer import BY_MODEL, NAMES, NEED_GROUND_TRUTH, OUR_MODULES, Scorer
+from amdllm.rewards.scorer import BY_ENVIRONMENT, BY_MODEL, NAMES, NEED_GROUND_TRUTH, OUR_MODULES, Scorer
 
-SANDBOX = "reward.sandbox_fusion.url"
+MAX_RUBRIC_CHARACTERS = 100_000
 
 
 def choose_scorer(draft: Draft) -> Scorer | None:
     """The job's scorer, or None where verl computes the rewards without one."""
     has_reward_model = draft[f"{REWARD_MODEL}.enable"]
-    weights = _given_weights(draft) or {"custom" if draft[PATH] else BY_MODEL if has_reward_model else "by_source": 1.0}
+    weights = _given_weights(draft) or _default_weights(draft)
+    if BY_ENVIRONMENT in weights and not draft[ENVIRONMENT]:
+        draft.problems.append(error("No environment is named.", KEY, fix=f"{ENVIRONMENT}=FILE.py"))
     if "custom" in weights and not draft[PATH]:
         message = "`custom` is the user's own function, and none is named."
         draft.problems.append(error(message, KEY, fix=f"{PATH}=FILE.py"))
         return None
     _refuse_unused(draft, weights)
     usable = [_is_usable_pattern(draft, name) for name in ("pattern", "format") if name in weights]
-    by_verl = own_manager(draft) or (not draft[PATH] and (not draft[PROCESSES] if has_reward_model else draft[SANDBOX]))
-    if not all(usable) or (by_verl and not draft[KEY]):
+    by_verl = own_manager(draft) or (
+        not draft[PATH] and (not draft[PROCESSES] if has_reward_model else draft[SANDBOX_URL])
+    )
+    if not all(usable) or (by_verl and not draft[KEY] and not draft[ENVIRONMENT]):
         return None
     if not draft[PROCESSES] and weights != {"custom": 1.0}:
         message = "verl's own threads can run only the user's function, unweighted."
         draft.reject(message, PROCESSES, KEY, suggest={PROCESSES: Scoring().processes})
     scorer = Scorer(weights, draft["scoring.pattern"], draft["scoring.format"])
+    if "code" in weights:
+        scorer = replace(
+            scorer, sandbox=Sandbox.model_construct(**plain(draft["sandbox"])), sandbox_url=draft[SANDBOX_URL]
+        )
+    if "judge" in weights:
+        scorer = replace(scorer, judge=_judge(draft))
+    if scorer.waits and draft["scoring.timeout_s"] == Scoring().timeout_s:
+        draft.derive("scoring.timeout_s", WAITING_TIMEOUT_S, "A call may run many tests, or wait for a busy server.")
     if "custom" not in weights:
         return scorer
+    scorer = replace(scorer, trl_format=draft["scoring.trl_format"], answer_column=draft["prepare.answer_column"])
     return replace(scorer, path=draft[PATH], name=draft[f"{CUSTOM}.name"], kwargs=_reward_kwargs(draft))
+
+
+def register_judge_key() -> None:
+    """Make the judge's API key one of the job's secrets, which reach every worker and no file."""
+    register({name: os.environ[name] for name in [JUDGE_API_KEY] if os.environ.get(name)})
+
+
+def read_rubric(given: str, key: str) -> str:
+    """The text of a rubric, which may be a file's name."""
+    if not is_rubric_file(given):
+        return given
+    try:
+        with open_text(Path(given).expanduser()) as file:
+            rubric = file.read(MAX_RUBRIC_CHARACTERS + 1).strip()
+    except (OSError, EncodingError, RuntimeError) as cause:
+        raise refusal(f"{given} cannot be read: {reading_fault(cause)}.", key, fix="name a text file") from None
+    if not 0 < len(rubric) <= MAX_RUBRIC_CHARACTERS:
+        raise refusal(
+            f"{given} must have 1 to {MAX_RUBRIC_CHARACTERS:,} characters.", key, fix="name the rubric's file"
+        )
+    return rubric
+
+
+def is_rubric_file(given: str) -> bool:
+    return "\n" not in given and given.lower().endswith((".txt", ".md"))
 
 
 def needs_ground_truth(scorer: Scorer | None) -> bool:
@@ -50,6 +93,25 @@ def own_manager(draft: Draft) -> str | None:
     is_registered = draft["reward.reward_manager.source"] == "register"
     is_verls = is_registered and draft[MANAGER] in read_conf("values.yaml")["registries"][MANAGER]
     return None if is_verls else draft[MANAGER]
+
+
+def _default_weights(draft: Draft) -> dict[str, float]:
+    has_reward_model = draft[f"{REWARD_MODEL}.enable"]
+    if not draft[ENVIRONMENT]:
+        return {"custom" if draft[PATH] else BY_MODEL if has_reward_model else "by_source": 1.0}
+    is_users = draft[PATH] and not draft[PATH].startswith(OUR_MODULES)
+    return dict.fromkeys([BY_ENVIRONMENT, *(["custom"] if is_users else [BY_MODEL] * bool(has_reward_model))], 1.0)
+
+
+def _judge(draft: Draft) -> Judge:
+    examples = {"url": "http://HOST:8000/v1", "model": "NAME", "rubric": "FILE.md"}
+    if missing := {f"judge.{name}": example for name, example in examples.items() if not draft[f"judge.{name}"]}:
+        fix = " ".join(f"{key}={example}" for key, example in missing.items())
+        raise refusal("The scorer `judge` needs an endpoint, a model and a rubric.", *missing, fix=fix)
+    register_judge_key()
+    if is_rubric_file(named := draft[key := "judge.rubric"]):
+        draft.replace(key, read_rubric(named, key).replace("${", "\\${"), f"The text of {named}.")
+    return Judge.model_construct(**plain(draft["judge"]))
 
 
 def _refuse_unused(draft: Draft, weights: Mapping[str, float]) -> None:
@@ -65,10 +127,12 @@ def _refuse_unused(draft: Draft, weights: Mapping[str, float]) -> None:
         if draft[key := f"{REWARD_MODEL}.enable"] and BY_MODEL not in weights:
             message = f"{KEY} leaves out `{BY_MODEL}`, so the reward model would never be asked."
             draft.reject(message, KEY, key, suggest={KEY: {BY_MODEL: 1} | dict(weights)})
-        if draft[SANDBOX]:
+        if draft[SANDBOX_URL] and "code" not in weights:
             draft.reject(
-                "With a scorer named, verl would never ask the sandbox.", KEY, SANDBOX, suggest={SANDBOX: None}
+                "With a scorer named, verl would never ask the sandbox.", KEY, SANDBOX_URL, suggest={SANDBOX_URL: None}
             )
+    if draft[key := "judge.url"] and "judge" not in weights:
+        draft.reject("The scorer `judge` is not in use, so nothing reads this.", key, suggest={KEY: "judge"})
     for name in ("pattern", "format"):
         if name not in weights and draft[key := f"scoring.{name}"] != getattr(Scoring(), name):
             fix = f"name `{name}` in {KEY}, or leave out {key}"

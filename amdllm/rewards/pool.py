@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Self
 
-from amdllm.core.child import QUIET, Child, ChildError
+from amdllm.core.child import Child, ChildError
 from amdllm.rewards.scorer import Result
 from amdllm.rewards.worker import Task, overdue, serve
 
@@ -34,11 +34,11 @@ class ProcessEndedError(ScoringError):
 class ScoringProcess:
     """A child that has loaded the scorer, and the calls that wait for its replies."""
 
-    def __init__(self, task: Task, env: Mapping[str, str], quiet: bool) -> None:
+    def __init__(self, task: Task, env: Mapping[str, str], streams: Mapping[str, int]) -> None:
         self._timeout_s, self._numbers = task.timeout_s, itertools.count()
         self._replies: dict[int, Future[Result | str]] = {}
         self._replied_at = 0.0
-        self._child = Child(serve, task, env={**os.environ, **env}, **QUIET if quiet else {})
+        self._child = Child(serve, task, env={**os.environ, **env}, **streams)  # type: ignore[arg-type]
         try:
             self.is_async = self._wait_until_loaded()
         except BaseException:
@@ -98,11 +98,13 @@ class ScoringProcess:
 class ScorerPool:
     """A thread-safe pool of scoring processes. Each takes one call at a time, or any number if it is async."""
 
-    def __init__(self, task: Task, max_processes: int, env: Mapping[str, str] | None = None, quiet: bool = False):
-        self._task, self._max_processes, self._env, self._quiet = task, max_processes, env or {}, quiet
+    def __init__(self, task: Task, max_processes: int, env: Mapping[str, str] | None = None, **streams: int):
+        """`streams` are the processes' `stdout` and `stderr`, as `subprocess` takes them."""
+        self._task, self._max_processes, self._env, self._streams = task, max_processes, env or {}, streams
         self._processes: list[ScoringProcess] = []
         self._busy: set[ScoringProcess] = set()
         self._changed = threading.Condition()
+        self._slots = threading.Semaphore(task.scorer.max_calls) if task.scorer.max_calls else nullcontext()
         self._is_starting = False
         self._load_failure, self._no_start_before = "", 0.0
 
@@ -119,6 +121,10 @@ class ScorerPool:
             return process.is_async
 
     def score(self, call: Mapping[str, Any]) -> Result:
+        with self._slots:
+            return self._score(call)
+
+    def _score(self, call: Mapping[str, Any]) -> Result:
         with self._acquired() as process:
             try:
                 return process.score(call)
@@ -162,7 +168,7 @@ class ScorerPool:
     def _start(self) -> None:
         """Add a process. If that fails, calls go on to the others: a scorer may need what only one can have."""
         try:
-            process = ScoringProcess(self._task, self._env, self._quiet)
+            process = ScoringProcess(self._task, self._env, self._streams)
             with self._changed:
                 self._processes.append(process)
         except (ScoringError, OSError) as cause:

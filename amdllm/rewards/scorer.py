@@ -5,30 +5,32 @@ To add a scorer, write `compute_score(solution_str, ground_truth, **_)` in a mod
 Describe it in docs/data-and-rewards.md.
 """
 
-import importlib
-import importlib.util
+import asyncio
 import inspect
 import math
+import os
+import pkgutil
 import re
-import sys
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from amdllm.core.secrets import REFERENCE, as_interpolations, without_secrets
-from amdllm.core.user_code import unchanged_or_copy
+from amdllm.core.secrets import without_secrets
+from amdllm.core.user_code import file_of, unchanged_or_copy
 from amdllm.models.chat import OPEN_THINKING
 from amdllm.patches.verl_scorers import load_verl_scorer
 from amdllm.rewards import gsm8k, text
+from amdllm.rewards.config import Judge, Sandbox
+from amdllm.rewards.custom import Function, load_custom
 
-ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-Function = Callable[..., Any]
 Result = dict[str, Any]  # `score`, and any other values to log.
 BY_MODEL, MODEL_SCORE = "reward_model", "reward_model_score"  # A scorer, and its input in `extra_info`.
+BY_ENVIRONMENT, EPISODE = "environment", "episode_result"  # The same.
 OUR_MODULES = "pkg://amdllm."
+MAX_PROGRAMS = 16  # That one process runs at a time.
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,32 @@ class ScorerKind:
     load: Callable[["Scorer"], Function]  # Runs in the process that scores, so slow imports belong in it.
     needs_ground_truth: bool = False
     tells_correctness: bool = True  # False for one that scores form or style, from which no accuracy follows.
+    rewards_ground_truth: bool = True  # False if stating the ground truth, as the dry run does, earns nothing.
+    waits: bool = False  # On another process or a server. Its calls then run in threads, and get a long deadline.
 
 
 SCORERS = {
     "gsm8k": ScorerKind(lambda _: gsm8k.compute_score, needs_ground_truth=True),
-    "math": ScorerKind(lambda _: _load_maths(), needs_ground_truth=True),
+    "math": ScorerKind(lambda _: _load("maths"), needs_ground_truth=True),
     "exact": ScorerKind(lambda _: text.exact, needs_ground_truth=True),
     "pattern": ScorerKind(lambda scorer: _with_regex(text.by_pattern, scorer.pattern), needs_ground_truth=True),
     "format": ScorerKind(lambda scorer: _with_regex(text.in_format, scorer.format), tells_correctness=False),
-    "custom": ScorerKind(lambda scorer: _load_custom(scorer)),
+    "code": ScorerKind(lambda scorer: _load_code(scorer), rewards_ground_truth=False, waits=True),
+    "judge": ScorerKind(lambda scorer: _load_judge(scorer), rewards_ground_truth=False, waits=True),
+    "reasoning_gym": ScorerKind(lambda _: _load("reasoning_gym")),
+    "verifiers": ScorerKind(lambda _: _load("verifiers"), rewards_ground_truth=False),
+    "custom": ScorerKind(
+        lambda scorer: load_custom(
+            str(scorer.path), scorer.name, scorer.kwargs, scorer.trl_format, scorer.answer_column
+        )
+    ),
     "by_source": ScorerKind(
         lambda scorer: partial(_by_source, load_verl_scorer(), set(scorer.plain_sources)), needs_ground_truth=True
     ),
     BY_MODEL: ScorerKind(lambda _: _by_model, tells_correctness=False),
+    BY_ENVIRONMENT: ScorerKind(lambda _: _by_environment, rewards_ground_truth=False),
 }
+BY_PREFIX = {"reasoning-gym": "reasoning_gym", "verifiers": "verifiers"}  # Sources that bring their own scorers.
 NAMES = tuple(SCORERS)
 NEED_GROUND_TRUTH = tuple(name for name, kind in SCORERS.items() if kind.needs_ground_truth)
 
@@ -65,6 +79,12 @@ class Scorer:
     plain_sources: list[str] = field(default_factory=list)  # `by_source` may give these to the maths scorer.
     copy: Path | None = None  # The run's copy of the user's code.
     opens_thinking: bool = False  # The prompt ends in <think>, so the response lacks that tag.
+    trl_format: str | None = None
+    answer_column: str | None = None
+    judge: Judge | None = None
+    sandbox: Sandbox | None = None
+    sandbox_url: str | None = None
+    timeout_s: float = math.inf  # Of one call, once it is loaded.
 
     @property
     def file(self) -> Path | None:
@@ -74,14 +94,24 @@ class Scorer:
     def asks_model(self) -> bool:
         return BY_MODEL in self.weights
 
+    @property
+    def waits(self) -> bool:
+        return any(SCORERS[name].waits for name in self.weights)
+
+    @property
+    def max_calls(self) -> int | None:
+        """The most calls that may be in flight. The others queue before their deadline starts."""
+        programs = MAX_PROGRAMS if self.sandbox_url else min(MAX_PROGRAMS, len(os.sched_getaffinity(0)))
+        return min([programs] * bool(self.sandbox) + ([self.judge.concurrency] if self.judge else []), default=None)
+
     def with_saved_code(self) -> "Scorer":
         """This scorer with the run's copy of the user's file, if the original has been edited or removed."""
         return replace(self, path=str(unchanged_or_copy(self.file, self.copy))) if self.file and self.copy else self
 
-    def load(self) -> Function:
-        """Load a function in verl's signature that returns a `Result`. It is async if the user's function is."""
+    def load(self, timeout_s: float = math.inf) -> Function:
+        """Load a function in verl's signature that also takes `prompt`, and returns a `Result`. It may be async."""
         names = sorted(self.weights, key=lambda name: name != BY_MODEL)  # The user's function may read its score.
-        parts = {name: SCORERS[name].load(self) for name in names}
+        parts = {name: SCORERS[name].load(replace(self, timeout_s=timeout_s)) for name in names}
         if self.opens_thinking:
             is_ours = str(self.path).startswith(OUR_MODULES)
             parts |= {
@@ -91,11 +121,16 @@ class Scorer:
         def score(**call: Any) -> Result:
             return self._combine({name: part(**call) for name, part in parts.items()})
 
-        async def score_async(**call: Any) -> Result:
-            results = {name: part(**call) for name, part in parts.items()}
-            return self._combine(results | {"custom": await results["custom"]})
+        threads = ThreadPoolExecutor(self.max_calls)
 
-        return score_async if inspect.iscoroutinefunction(parts.get("custom")) else score
+        async def score_async(**call: Any) -> Result:
+            results = {}
+            for name, part in parts.items():
+                result = asyncio.wrap_future(threads.submit(part, **call)) if SCORERS[name].waits else part(**call)
+                results[name] = await result if inspect.isawaitable(result) else result
+            return self._combine(results)
+
+        return score_async if self.waits or inspect.iscoroutinefunction(parts.get("custom")) else score
 
     def _combine(self, returned: Mapping[str, Any]) -> Result:
         results = {name: as_result(value) for name, value in returned.items()}
@@ -121,13 +156,14 @@ def as_result(returned: Any) -> Result:
     return logged | {"score": float(score)}
 
 
-def file_of(path: str) -> Path | None:
-    return None if path.startswith("pkg://") else Path(path.removeprefix("file://"))
-
-
 def _accuracy(results: Mapping[str, Result]) -> Result:
     """The accuracy of a sum: that of a scorer that compares with the ground truth, or else the user's function's."""
-    candidates = [name for name in results if name in NEED_GROUND_TRUTH] + ["custom"]
+    candidates = [name for name in results if name in NEED_GROUND_TRUTH] + [
+        "code",
+        "reasoning_gym",
+        BY_ENVIRONMENT,
+        "custom",
+    ]
     return next(({"acc": results[name]["acc"]} for name in candidates if "acc" in results.get(name, {})), {})
 
 
@@ -149,10 +185,28 @@ def _with_opening_tag(part: Function, solution_str: str, **call: Any) -> Any:
     return part(solution_str=opening + solution_str, **call)
 
 
-def _load_maths() -> Function:
-    from amdllm.rewards.maths import compute_score
+def _load(module: str) -> Function:
+    return pkgutil.resolve_name(f"amdllm.rewards.{module}:compute_score")
 
-    return compute_score
+
+def _load_code(scorer: Scorer) -> Function:
+    from amdllm.rewards.code.sandbox import find_isolation
+    from amdllm.rewards.code.scorer import compute_score
+
+    isolation = find_isolation(scorer.sandbox or Sandbox(), scorer.sandbox_url, scorer.timeout_s)
+    return partial(compute_score, isolation, scorer.timeout_s)
+
+
+def _load_judge(scorer: Scorer) -> Function:
+    from amdllm.rewards.judge import JudgeScorer
+
+    return JudgeScorer(scorer.judge or Judge(), scorer.timeout_s)
+
+
+def _by_environment(extra_info: Mapping[str, Any], **_: Any) -> Result:
+    if EPISODE not in extra_info:
+        raise LookupError("the response did not come from an environment")
+    return extra_info[EPISODE]
 
 
 def _by_model(extra_info: Mapping[str, Any], **_: Any) -> Result:
@@ -162,53 +216,17 @@ def _by_model(extra_info: Mapping[str, Any], **_: Any) -> Result:
     return {"score": score}
 
 
-def _by_source(verl_scorer: Function, plain_sources: set[str], **call: Any) -> Any:
-    """Score with verl's scorer for the row's data_source. Plain rows that verl has none for get the maths scorer."""
+def _by_source(verl_scorer: Function, plain_sources: set[str], prompt: Any = None, **call: Any) -> Any:
+    """Score with the scorer for the row's data_source. Plain rows that verl has none for get the maths scorer."""
+    if module := BY_PREFIX.get(call["data_source"].partition("/")[0]):
+        return _load(module)(**call)
     try:
         return verl_scorer(**call)
     except NotImplementedError:
         if call["data_source"] not in plain_sources:
             raise LookupError(f"verl has no scorer for the data_source '{call['data_source']}'") from None
-    return _load_maths()(**call)
+    return _load("maths")(**call)
 
 
 def _with_regex(function: Function, pattern: str | None) -> Function:
     return partial(function, re.compile(str(pattern), re.DOTALL))
-
-
-def _load_custom(scorer: Scorer) -> Function:
-    module, name = _load_module(str(scorer.path)), scorer.name
-    if not callable(function := getattr(module, name, None)):
-        functions = inspect.getmembers(module, inspect.isfunction)
-        others = ", ".join(other for other, found in functions if found.__module__ == module.__name__) or "none"
-        raise LookupError(f"reward.custom_reward_function.name is {name}, and the module's functions are: {others}")
-    _require_keywords(function, name, [*ARGUMENTS, *scorer.kwargs])
-    return partial(function, **_with_secrets(scorer.kwargs))
-
-
-def _load_module(path: str) -> ModuleType:
-    if not (file := file_of(path)):
-        return importlib.import_module(path.removeprefix("pkg://").replace("/", "."))
-    spec = importlib.util.spec_from_file_location("users_reward", file)
-    if spec is None or spec.loader is None:
-        raise ImportError(f"{path} is not a .py file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _require_keywords(function: Callable[..., Any], name: str, keywords: list[str]) -> None:
-    """Refuse a function that does not take all of verl's keywords. Dropping one could hide a misnamed parameter."""
-    try:
-        inspect.signature(function, follow_wrapped=False).bind_partial(**dict.fromkeys(keywords))
-    except TypeError as cause:
-        raise TypeError(f"verl calls {name}({', '.join(keywords)}) by keyword, and it {cause}") from None
-
-
-def _with_secrets(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Resolve secret references. Nested values stay OmegaConf nodes, as verl passes them, so `weights.format` works."""
-    if not REFERENCE.search(repr(kwargs)):
-        return kwargs
-    from omegaconf import OmegaConf
-
-    return dict(OmegaConf.create(as_interpolations(OmegaConf.to_container(OmegaConf.create(kwargs)))))

@@ -34,7 +34,7 @@ def serve(connection: Connection, task: Task) -> None:
         if not task.like_verl:  # The scorer's folders go last, as they may hold a math_verify.py.
             folders = (scorer.file and scorer.file.parent, scorer.copy)
             sys.path += [str(folder.absolute()) for folder in folders if folder]
-        function = scorer.load()
+        function = scorer.load(task.timeout_s)
     except BaseException as cause:
         raise ChildError(describe(cause)) from None
     is_async = inspect.iscoroutinefunction(function)
@@ -52,7 +52,7 @@ def describe(cause: BaseException) -> str:
     frames = traceback.extract_tb(cause.__traceback__)
     user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]
     place = f" ({Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno})" if user_frames else ""
-    return f"{type(cause).__name__}: {' '.join(without_secrets(str(cause)).split())[:300]}{place}"
+    return f"{type(cause).__name__}: {' '.join(without_secrets(str(cause)).split())[:450]}{place}"
 
 
 def overdue(timeout_s: float) -> str:
@@ -63,6 +63,8 @@ def _serve_in_turn(connection: Connection, function: Function, task: Task) -> No
     while True:
         number, call = connection.recv()
         try:
+            if task.like_verl:  # verl passes no prompt.
+                call.pop("prompt", None)
             reply: Result | str = function(**call, **task.constants)
         except BaseException as cause:  # Such as the exit() of code under test, or math-verify's timeout.
             reply = describe(cause)

@@ -1,20 +1,30 @@
-"""The `tuned_path.*` keys, which planning reads from the config and a worker from its environment."""
+"""The `saved_rollouts.*` and `tuned_path.*` keys. A worker reads the latter from its environment."""
 
 import os
 from collections.abc import Mapping
 
 from pydantic import Field
 
-from amdllm.core.config.validation import Section
+from amdllm.core.config.validation import CountOrZero, Positive, Section
 
 VARIABLE = "AMDLLM_TUNED_PATH"
+
+
+class SavedRollouts(Section):
+    """The training samples that a run keeps for [`amdllm rollouts`](runs.md#saved-rollouts) and the report."""
+
+    groups: CountOrZero = Field(default=16, description="The most groups of a step, chosen at random. 0 keeps none.")
+    step_mb: Positive = Field(default=2.0, description="The most megabytes of a step.")
+    run_mb: Positive = Field(
+        default=256.0, description="The most megabytes of a run. Beyond it, steps are thinned evenly."
+    )
 
 
 class TunedPath(Section):
     """The tuned path, which makes a training step faster than verl's own. Each part has a switch.
 
-    The supervised commands read `enabled`, `packed_attention` and `fused_experts`. `sft` also reads `fused_head`, and
-    `reward_model` reads `shared_prompts`.
+    The supervised commands read `enabled`, `packed_attention` and `fused_experts`. `sft` and `dpo` also read
+    `fused_head`, and `reward_model` and `dpo` read `shared_prompts`.
     """
 
     enabled: bool = Field(default=True, description="`false` turns every part off, and trains on verl's own path.")

@@ -17,9 +17,8 @@ from amdllm.core.runs.attempts import ChildAttempt, start_attempt
 from amdllm.core.runs.driver import Driver, Events, Shortage, on_node
 from amdllm.core.runs.events import Event, Metrics, TunedFiles
 from amdllm.core.secrets import as_interpolations, register
-from amdllm.core.user_code import unchanged_or_copy
+from amdllm.core.user_code import file_of, unchanged_or_copy
 from amdllm.patches import ports
-from amdllm.rewards.scorer import file_of
 from amdllm.rl.actors import Controller
 from amdllm.rl.config import wanted_parts
 from amdllm.rl.fast.start.fork_server import fork_server

@@ -21,6 +21,7 @@ from amdllm.core.planning.resources import Reach, Resources, check_software, fin
 from amdllm.core.secrets import redact
 from amdllm.core.user_code import UserCode
 from amdllm.data.plan import DatasetPlan, plan_datasets, training_rows
+from amdllm.environments.plan import check_environment, choose_agent
 from amdllm.models import plan as models
 from amdllm.models.size import ModelSize
 from amdllm.rewards.plan import choose_scorer, needs_ground_truth
@@ -113,6 +114,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     lengths.check_context(draft, positions)
     check_trainable(draft, sizes)
     plan_replay(draft, sizes.get(ACTOR))
+    choose_agent(draft)
     scorer = choose_scorer(draft)
     sizes |= {REWARD_MODEL: size} if (size := read_reward_model(draft, scorer, reach)) else {}
     chat = models.read_chat(draft) if ACTOR in sizes else None
@@ -131,6 +133,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     parts = tuned_path.verdicts(draft, resources, sizes.get(ACTOR))
     disk = plan_disk(draft, resources, sizes, training_rows(draft, datasets))
     reward = rewards.plan_reward(draft, scorer, datasets, chat, code.get(REWARD), env.set_by_user(), reach)
+    check_environment(draft, chat, datasets, env.set_by_user(), reach)
     start_env = ray_start_env(draft, resources, workarounds)
     models.use_partial_copies(draft, resources)
     staged = models.stage_models(draft, changes, run_dir / "inputs")

@@ -26,6 +26,7 @@ from amdllm.core.runs.events import Ready, Saved
 from amdllm.core.runs.experiment import Change, Content
 from amdllm.core.runs.folder import ANOTHER_FOLDER
 from amdllm.core.runs.metrics import validation_scores
+from amdllm.core.runs.rollouts import rollout_files
 from amdllm.core.runs.trainer_run import TrainerRun
 from amdllm.data.records import DataError
 from amdllm.rl.experiment import periods_of
@@ -88,6 +89,9 @@ class TrainingRun(TrainerRun):
         for dump in self.path.glob("validation/*.jsonl"):
             if dump.stem.isdecimal() and int(dump.stem) > last_kept:
                 dump.unlink()
+        for step, path in rollout_files(self.path).items():
+            if step > ready.step:
+                path.unlink()
         self._pending = ready if self.periods.changes_after(ready.step) else None
         if not self._pending:
             self._write_description(ready.step, self.plan.env_values(), ready.workers)

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,9 @@ from amdllm.rl.fast.steps import with_quick_steps
 from amdllm.rl.inspection import inspect_workers
 from amdllm.rl.nodes import has_queue
 from amdllm.rl.reporting import Reporter, Stopped, send_heartbeats, with_reporting
+from amdllm.rl.reward_inputs import extend_reward_inputs
 from amdllm.rl.reward_model import with_reward_model
+from amdllm.rl.rollouts import with_saved_rollouts
 from amdllm.rl.scoring import CountingSampler, watch_agents
 from amdllm.rl.workload import with_workload_record
 
@@ -58,6 +61,12 @@ def train(config: DictConfig, models: dict[Path, StagedModel], env_names: list[s
         # This also waits for the agents, whose start would otherwise look like a stall in the first step.
         trainer.sampler.agent_workers = getattr(agents, "agent_loop_workers", ())
         watch_agents(trainer.sampler.agent_workers, may_truncate=config.data.truncation == "left")
+        if config.environment.path:
+            ray.get(
+                [worker.__ray_call__.remote(_register_environment_agent) for worker in trainer.sampler.agent_workers]
+            )
+        if Guard.from_verl(config.reward.custom_reward_function):
+            extend_reward_inputs(trainer.reward_loop_manager.reward_loop_workers)
         reporter.send(Ready(trainer.global_steps, trainer.total_training_steps, inspect_workers(trainer, env_names)))
         send_heartbeats(trainer, reporter)
         with suppress(Stopped):
@@ -110,6 +119,7 @@ def _start(config: DictConfig, reporter: Reporter) -> tuple[Any, Any]:
     """Start the queue, the trainer and its agents, and return the last two."""
     trainer_class = with_checks(with_reward_model(get_trainer_cls(config.trainer.v1.trainer_mode), config))
     trainer_class = with_workload_record(with_quick_steps(with_mini_batch_grouping(trainer_class)))
+    trainer_class = with_saved_rollouts(trainer_class, config, lambda text: reporter.send(Notice(text)))
     with ThreadPoolExecutor(max_workers=1) as background:
         if is_concurrent := can_start_concurrently(config):
             trainer_class = with_concurrent_start(
@@ -133,6 +143,10 @@ def _create_agents(trainer: Any) -> Any:
         teacher_client=trainer.get_teacher_client(),
         reward_loop_worker_handles=trainer.get_reward_handles(),
     )
+
+
+def _register_environment_agent(_worker: Any) -> None:
+    import_module("amdllm.rl.environment_agent")
 
 
 def _fit(trainer: Any, agents: Any) -> None:

@@ -1,4 +1,4 @@
-"""The body of the commands `sft` and `reward_model`: plan, train under supervision, and print the result."""
+"""The body of the commands `sft`, `dpo` and `reward_model`: plan, train under supervision, and print the result."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager

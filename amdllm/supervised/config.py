@@ -4,13 +4,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from amdllm.core.config.validation import Count, NonNegative, Section
+from amdllm.core.config.validation import Count, NonNegative, Positive, Section
 
 
 class Fit(Section):
-    """Supervised training, by `amdllm sft` and `amdllm reward_model`."""
+    """Supervised training, by `amdllm sft`, `amdllm dpo` and `amdllm reward_model`."""
 
-    command: Literal["sft", "reward_model"] | None = Field(
+    command: Literal["sft", "dpo", "reward_model"] | None = Field(
         default=None, description="In a recipe, the command that it is for. Other commands then refuse it."
     )
     batch_size: Count | None = Field(
@@ -37,6 +37,7 @@ class Fit(Section):
     centering: NonNegative = Field(
         default=0.01, description="For a reward model, the weight of the loss term that holds its scores around 0."
     )
+    beta: Positive = Field(default=0.1, description="For DPO, how strongly the policy is held to the reference.")
     dry_run: bool = Field(
         default=False,
         description="Read the data, show the plan and start nothing. A named `platform` need not be present.",

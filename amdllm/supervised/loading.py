@@ -11,12 +11,12 @@ from amdllm.models.loading import generator_class
 from amdllm.models.turns import PROBE
 from amdllm.patches.transformers import ATTENTION_CHOICE
 from amdllm.supervised.arguments import TrainArgs
-from amdllm.supervised.trainers import tokenize_as_served
 from amdllm.tuned_path.head import fuse_head
 from amdllm.tuned_path.model import TunedModel
 from amdllm.tuned_path.packing import packed_implementations
 
 PARTS = ("packed_attention", "fused_head", "fused_experts", "shared_prompts")
+MIN_HALVED_WEIGHTS = 2**21  # Norms, routers and convolutions are smaller, and some compute in float32.
 
 
 def load_model(train_args: TrainArgs) -> tuple[Any, Any]:
@@ -61,7 +61,7 @@ def fit_tuned_path(train_args: TrainArgs, model: Any, arguments: TrainingArgumen
         "packed_attention": is_plain and "attn_implementation" not in given,
         "fused_head": is_plain and not train_args.scores,
         "fused_experts": not (train_args.on_cpu or arguments.use_liger_kernel or "experts_implementation" in given),
-        "shared_prompts": train_args.scores,
+        "shared_prompts": train_args.config.fit.command != "sft",
     }
     wanted = [part for part in PARTS if keys.enabled and allowed[part] and keys[part]]
     if train_args.scores and "packed_attention" in wanted and not fuse_head(model):
@@ -75,6 +75,21 @@ def fit_tuned_path(train_args: TrainArgs, model: Any, arguments: TrainingArgumen
     tuned.fuse_experts(model)
     tuned.choose_shared_prompts()
     return tuned
+
+
+def load_reference(train_args: TrainArgs, arguments: TrainingArguments) -> tuple[Any, TunedModel]:
+    """DPO's frozen starting model. Its large matrices are stored as autocast would cast them."""
+    model, _ = load_model(train_args)
+    tuned = fit_tuned_path(train_args, model.requires_grad_(False).eval(), arguments)
+    for weight in model.parameters() if arguments.bf16 or arguments.fp16 else ():
+        if weight.numel() >= MIN_HALVED_WEIGHTS and weight is not model.get_input_embeddings().weight:
+            weight.data = weight.data.to(torch.bfloat16 if arguments.bf16 else torch.float16)
+    return model.to(arguments.device), tuned
+
+
+def tokenize_as_served(tokenizer: Any, text: str) -> list[int]:
+    """Tokenize as in RL: verl's reward loop strips a leading BOS, and vLLM's /classify adds the special tokens."""
+    return tokenizer(text.removeprefix(tokenizer.bos_token or ""))["input_ids"]
 
 
 def _freeze_towers(model: Any) -> None:

@@ -1,4 +1,4 @@
-"""The plan of an `sft` or `reward_model` run."""
+"""The plan of an `sft`, `dpo` or `reward_model` run."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -32,6 +32,7 @@ from amdllm.tuned_files.moe.files import TunedFolder
 V2 = "RAY_TRAIN_V2_ENABLED"
 SAVES_PER_RUN = 10  # Each comes with a validation.
 MAX_UNSAVED_STEPS = 500
+DPO_LEARNING_RATE = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,7 @@ def plan_supervised(
 def check_supervised_job(draft: Draft, command: str) -> None:
     """The checks that need no hardware, no data and no weights."""
     check_supervised_keys(draft, command)
-    assign_models(draft, example=f"+recipe={command}_tiny for a demo", generates=command == "sft")
+    assign_models(draft, example=f"+recipe={command}_tiny for a demo", generates=command != "reward_model")
 
 
 def _plan(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str]) -> SupervisedPlan:
@@ -82,6 +83,8 @@ def _plan(draft: Draft, nodes: Sequence[Node], shell: Mapping[str, str]) -> Supe
     size, turns = check_model(draft), read_turns(draft)
     rows = read_rows(draft, turns, size.positions if size else None)
     steps = divide_step(draft, len(rows.train))
+    if draft["fit.command"] == "dpo":
+        draft.derive(f"{ARGS}.learning_rate", DPO_LEARNING_RATE, "DPO diverges at the trainer's usual rate.")
     divide_model(draft, resources, size)
     _derive_schedule(draft, steps, validates=bool(rows.validation))
 

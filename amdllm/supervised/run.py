@@ -1,4 +1,4 @@
-"""The run folders of `sft` and `reward_model`."""
+"""The run folders of `sft`, `dpo` and `reward_model`."""
 
 import hashlib
 import math
@@ -110,6 +110,10 @@ class SupervisedRun(TrainerRun):
 
 class SftRun(SupervisedRun):
     kind = "sft"
+
+
+class DpoRun(SupervisedRun):
+    kind = "dpo"
 
 
 class RewardModelRun(SupervisedRun):

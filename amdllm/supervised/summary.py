@@ -1,4 +1,4 @@
-"""What `sft` and `reward_model` print before a run, during it and after it."""
+"""What the supervised commands print before a run, during it and after it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,8 @@ from amdllm.core.runs.progress import Progress
 from amdllm.supervised.plan import SupervisedPlan
 from amdllm.supervised.run import SupervisedRun
 
+PRODUCTS = {"sft": "SFT of", "dpo": "DPO of", "reward_model": "a reward model from"}
+
 
 def print_supervised_plan(console: Console, plan: SupervisedPlan) -> None:
     config, resources, rows = plan.config, plan.resources, plan.rows
@@ -22,7 +24,7 @@ def print_supervised_plan(console: Console, plan: SupervisedPlan) -> None:
     workers = f"{config.trainer.nnodes} x {config.trainer.n_gpus_per_node} {device}"
     passes = f"{arguments.gradient_accumulation_steps} x {arguments.per_device_train_batch_size} on each worker"
     lines = {
-        "train": f"{'SFT of' if is_sft else 'a reward model from'} {plan.model}, {counted(plan.steps, 'step')}",
+        "train": f"{PRODUCTS[config.fit.command]} {plan.model}, {counted(plan.steps, 'step')}",
         "step": f"{config.fit.batch_size} {unit}: {passes}",
         "data": "; ".join([counts, *rows.notes]),
         **({"loss": f"on the assistant's tokens, up to {plan.stop}"} if is_sft else {}),

@@ -16,6 +16,7 @@ from amdllm.core.runs.checkpoints import TrainerCheckpoint
 from amdllm.models.plan import copy_processor_files
 from amdllm.supervised.arguments import TrainArgs
 from amdllm.supervised.forward import IGNORED, Batch, log_prob_sums, pair_scores
+from amdllm.supervised.loading import load_reference, tokenize_as_served
 from amdllm.tuned_path.model import TunedModel
 
 Z = 1.96  # The normal quantile of a 95% interval.
@@ -36,18 +37,19 @@ class _ArrowDataset(torch.utils.data.Dataset):
         masks = [[1] * len(tokens) for tokens in texts]
         return {"input_ids": _padded(texts, self._pad), "attention_mask": _padded(masks, 0)}
 
+    def _labelled(self, text: str, spans: list[tuple[int, int]]) -> Example:
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        labels = [
+            token if any(max(begin, first) < min(max(end, begin + 1), last) for first, last in spans) else IGNORED
+            for token, (begin, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        ]
+        return {"input_ids": encoded["input_ids"], "labels": labels}
+
 
 class SftDataset(_ArrowDataset):
     def __getitem__(self, index: int) -> Example:
         row = self._row(index)
-        encoded = self._tokenizer(row["text"], add_special_tokens=False, return_offsets_mapping=True)
-        labels = [
-            token
-            if any(max(begin, first) < min(max(end, begin + 1), last) for first, last in row["spans"])
-            else IGNORED
-            for token, (begin, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        ]
-        return {"input_ids": encoded["input_ids"], "labels": labels}
+        return self._labelled(row["text"], row["spans"])
 
     def collate(self, examples: list[Example]) -> dict[str, torch.Tensor]:
         labels = _padded([example["labels"] for example in examples], IGNORED)
@@ -64,6 +66,21 @@ class PreferenceDataset(_ArrowDataset):
         """Batch all the chosen texts, followed by all the rejected ones."""
         texts = [example[side] for side in ("input_ids", "rejected") for example in examples]
         return self._inputs(texts) | {"prompts": torch.tensor([example["prompt"] for example in examples])}
+
+
+class DpoDataset(PreferenceDataset):
+    def __getitem__(self, index: int) -> Example:
+        row = self._row(index)
+        chosen, rejected = (self._labelled(row[side], row[f"{side}_spans"]) for side in ("chosen", "rejected"))
+        return chosen | {
+            "rejected": rejected["input_ids"],
+            "rejected_labels": rejected["labels"],
+            "prompt": row["prompt"],
+        }
+
+    def collate(self, examples: list[Example]) -> dict[str, torch.Tensor]:
+        labels = [example[side] for side in ("labels", "rejected_labels") for example in examples]
+        return super().collate(examples) | {"labels": _padded(labels, IGNORED)}
 
 
 class _Trainer(Trainer):
@@ -120,13 +137,14 @@ class PreferenceTrainer(_Trainer):
     def __init__(self, train_args: TrainArgs, tuned: TunedModel, **parts: Any) -> None:
         super().__init__(train_args, tuned, **parts)
         self._tally = torch.zeros(2, device=self.args.device)  # This step's correctly ranked pairs, and all its pairs.
+        self.centering, self.model_accepts_loss_kwargs = train_args.config.fit.get("centering", 0.0), False
 
     def compute_loss(self, model: Any, inputs: Batch, *_: Any, **__: Any) -> torch.Tensor:
         """The Bradley-Terry loss, plus a small term that centres the scores on 0, since it leaves their level free."""
         chosen, rejected = self.measure(model, inputs)[0].T
         self._tally[0] += ((chosen - rejected).detach().sign() + 1).sum() / 2
         self._tally[1] += len(chosen)
-        return (self.train_args.config.fit.centering * (chosen + rejected) ** 2 - logsigmoid(chosen - rejected)).mean()
+        return (self.centering * (chosen + rejected) ** 2 - logsigmoid(chosen - rejected)).mean()
 
     def measure(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         return pair_scores(model, self.tuned, batch).float().view(2, -1).T.contiguous(), batch["prompts"]
@@ -143,8 +161,25 @@ class PreferenceTrainer(_Trainer):
         super().log(logs, *args, **options)
 
 
+class DpoTrainer(PreferenceTrainer):
+    """DPO is the Bradley-Terry loss, with a response's score beta times its log-probability ratio to the reference."""
+
+    def __init__(self, train_args: TrainArgs, tuned: TunedModel, **parts: Any) -> None:
+        super().__init__(train_args, tuned, **parts)
+        self._reference, self._reference_tuned = load_reference(train_args, self.args)
+        for module in self.model.modules():  # Its noise would count as a difference from the reference.
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+
+    def measure(self, model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        with torch.no_grad(), self.accelerator.autocast():
+            reference = log_prob_sums(self._reference, self._reference_tuned, batch, is_pairs=True)
+        ratios = log_prob_sums(model, self.tuned, batch, is_pairs=True) - reference
+        return self.train_args.config.fit.beta * ratios.view(2, -1).T.contiguous(), batch["prompts"]
+
+
 def pair_metrics(scores: np.ndarray, prompts: np.ndarray) -> dict[str, Any]:
-    """A reward model's validation metrics. Each row of `scores` is (chosen, rejected). A tie counts as half right."""
+    """The validation metrics of pairs. Each row of `scores` is (chosen, rejected). A tie counts as half right."""
     margins = scores[:, 0].astype(float) - scores[:, 1]
     right = (np.sign(margins) + 1) / 2
     low, high = accuracy_interval(right, prompts)
@@ -168,11 +203,6 @@ def accuracy_interval(right: np.ndarray, prompts: np.ndarray) -> tuple[float, fl
     middle, weight = share + Z**2 / (2 * effective), 1 + Z**2 / effective
     half_width = Z * math.sqrt(share * (1 - share) / effective + Z**2 / (4 * effective**2))
     return max((middle - half_width) / weight, 0.0), min((middle + half_width) / weight, 1.0)
-
-
-def tokenize_as_served(tokenizer: Any, text: str) -> list[int]:
-    """Tokenize as in RL: verl's reward loop strips a leading BOS, and vLLM's /classify adds the special tokens."""
-    return tokenizer(text.removeprefix(tokenizer.bos_token or ""))["input_ids"]
 
 
 def _padded(rows: list[list[int]], value: int) -> torch.Tensor:

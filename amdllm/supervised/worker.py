@@ -30,8 +30,20 @@ from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
 from amdllm.supervised.arguments import TrainArgs
 from amdllm.supervised.loading import fit_tuned_path, from_pretrained, load_model
-from amdllm.supervised.trainers import PreferenceDataset, PreferenceTrainer, SftDataset, SftTrainer
+from amdllm.supervised.trainers import (
+    DpoDataset,
+    DpoTrainer,
+    PreferenceDataset,
+    PreferenceTrainer,
+    SftDataset,
+    SftTrainer,
+)
 
+OBJECTIVES: dict[str, tuple[Any, Any]] = {
+    "sft": (SftTrainer, SftDataset),
+    "dpo": (DpoTrainer, DpoDataset),
+    "reward_model": (PreferenceTrainer, PreferenceDataset),
+}
 METRIC_NAMES = {  # The Trainer's names, and ours.
     "loss": "train/loss",
     "learning_rate": "train/lr",
@@ -153,7 +165,7 @@ def _train(train_args: TrainArgs, mailbox: Any, ray_train: str) -> int:
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each length, and lengths rarely repeat.
     set_seed(arguments.seed)  # A new head is initialised at random.
     model, tokenizer = load_model(train_args)
-    kind, rows = (PreferenceTrainer, PreferenceDataset) if train_args.scores else (SftTrainer, SftDataset)
+    kind, rows = OBJECTIVES[train_args.config.fit.command]
     pad = model.config.get_text_config().pad_token_id if train_args.scores else 0
     train = rows(inputs / "train.arrow", tokenizer, pad)
     tuned = fit_tuned_path(train_args, model, arguments)

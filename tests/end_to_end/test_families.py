@@ -34,7 +34,7 @@ def test_sft_then_rl_then_export_and_evaluation(family, tmp_path):
     assert (path["head"], path["prompts"]) == ("fused", "shared")
 
     assert run("export", rl.folder, "--step", "8", "--out", tmp_path / "out").returncode == 0
-    for folder in (tmp_path / "sft/model", rl.folder / "model", tmp_path / "out"):
+    for folder in (tmp_path / "sft/model", rl.folder / "model", tmp_path / "out/model"):
         assert load_file(folder / "model.safetensors").keys() == load_file(start / "model.safetensors").keys()
         assert (folder / "preprocessor_config.json").exists() == has_tower
     evaluated = json.loads(run("evaluate", rl.folder, "--json", "--samples", "2").stdout)

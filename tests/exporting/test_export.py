@@ -10,6 +10,7 @@ import pytest
 import torch
 import yaml
 from huggingface_hub import ModelCard
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,6 +21,7 @@ from amdllm.core.runs.checkpoints import Checkpoint
 from amdllm.export import export
 from tests.support import commands
 from tests.support.commands import SHELL
+from tests.support.json_server import json_server
 from tests.support.models import write_random_model
 
 
@@ -187,3 +189,53 @@ def test_the_current_folder_is_written_into_and_not_replaced(run, tmp_path, monk
     for argv in ([], ["--force"]):
         export([str(run), "--out", ".", *argv], Output(as_json=False))
         assert Path.cwd() == here and Path("model/model.safetensors").exists()
+
+
+def with_lora_rank(run):
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    config["actor_rollout_ref"]["model"] = {"lora_rank": 4}
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+
+
+def test_the_adapter_alone_gives_peft_the_merged_model(run, saved):
+    assert "trained no LoRA adapter" in refused(run, "--adapter")
+    with_lora_rank(run)
+    out, _ = exported(run, "--step", "2", "--dtype", "float32")
+    merged, tokens = AutoModelForCausalLM.from_pretrained(out / "model"), torch.arange(9)[None]
+    exported(run, "--step", "2", "--dtype", "float32", "--adapter", "--force")
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(saved / "model"), out / "adapter")
+    torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=1e-4)
+    assert not (out / "model").exists() and ModelCard.load(out / "adapter/README.md").data.library_name == "peft"
+
+
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_push_uploads_only_the_exports_files_and_never_to_a_public_repository_unasked(run, is_private):
+    requests = {}
+
+    def hub(path, body, headers):
+        requests[action := path.split("?")[0].removeprefix("/api/").removeprefix("models/me/mine")] = body
+        files = (
+            [{"path": each["path"], "uploadMode": "regular", "shouldIgnore": False} for each in body["files"]]
+            if "preupload" in action
+            else []
+        )
+        return 200 if headers["Authorization"] == "Bearer made-up" else 401, {
+            "repos/create": {"url": f"{url}/me/mine"},
+            "": {"id": "me/mine", "private": is_private},
+            "/preupload/main": {"files": files},
+            "/tree/main": [],
+            "/commit/main": {"commitUrl": f"{url}/me/mine/commit/1", "commitOid": "1"},
+        }.get(action, {})
+
+    out, _ = exported(run)
+    (out / "model/notes.txt").write_text("mine")
+    with json_server(hub) as url:
+        env = {"HF_ENDPOINT": url, "HF_TOKEN": "made-up", "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
+        done = commands.run("export", run, "--force", "--push", "me/mine", "--json", env=env)
+    if not is_private:
+        assert done.returncode == 2 and "--public" in done.stderr and "/commit/main" not in requests
+        return
+    assert json.loads(done.stdout)["pushed"] == f"{url}/me/mine/commit/1", done.stderr
+    assert requests["repos/create"].get("private") or requests["repos/create"]["visibility"] == "private"
+    sent = {line["value"].get("path") for line in map(json.loads, requests["/commit/main"].splitlines())}
+    assert {"README.md", "config.json", "model.safetensors"} <= sent and "notes.txt" not in sent

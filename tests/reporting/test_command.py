@@ -114,3 +114,20 @@ def test_ctrl_c_does_not_wait_for_a_slow_report(end_run, tmp_path, capsys, monke
 def test_a_page_of_the_users_own_is_left_alone(end_run, tmp_path):
     (tmp_path / "report.html").write_text("mine")
     assert end_run() == 0 and (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_the_report_is_refreshed_while_a_run_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("amdllm.core.runs.folder.REFRESH_S", 0.01)
+    plan = SimpleNamespace(name="made up", model="none", config=OmegaConf.create({"run": {"dir": str(tmp_path)}}))
+    refreshed = threading.Event()
+
+    def leave(folder, is_interrupted):
+        outcome = leave_report(folder, is_interrupted)
+        refreshed.set()
+        return outcome
+
+    with AnyRun.open(plan, leave) as opened:
+        while not refreshed.wait(0.2):
+            opened.update(step=7)
+        assert not Page((tmp_path / "report.html").read_text()).lacks("running", "Steps 7")
+    assert "finished" in Page((tmp_path / "report.html").read_text()).text

@@ -1,7 +1,6 @@
 import math
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +15,8 @@ from tests.support.run_folders import page_of, state, training_run, validation_r
 def test_a_training_run_shows_its_curves_responses_and_setup(tmp_path):
     page = page_of(training_run(tmp_path, notices=[{"step": n, "text": "The reward has collapsed."} for n in (7, 9)]))
     assert not page.lacks(
-        "Reward 0.3 → 0.8", "Validation sums/acc/mean@1 0.25 → 0.5", "Reward part: format", "KL from the reference",
+        "Reward 0.3 → 0.8 (means of 5 steps)", "Validation sums/acc/mean@1 0.25 → 0.5",
+        "Reward part: format", "KL from the reference",
         "Entropy", "Response length", "Tokens a second", "odd/one_out",
         "generation 6 policy update 3 validation 1 other 1",
         "1 of 2 validation prompts scored higher and 0 lower",
@@ -75,30 +75,37 @@ def test_a_sweep_stands_for_its_runs_and_brings_its_ranking(tmp_path):
 def test_values_that_are_not_finite_are_gaps_and_others_are_no_metric():
     values = [1, None, math.nan, -math.inf, "2", [3], 10**400, True]
     rows = [{"step": step, "a": value} for step, value in enumerate(values)]
-    series = by_metric([{"b": 0, "step": 7, "a": 5}, *reversed(rows)])["a"].as_json()
-    assert series == {"x": [0, 1, 2, 3, 6, 7], "y": [1, None, None, None, None, 1]}
+    series = by_metric([{"b": 0, "step": 7, "a": 5}, *reversed(rows)])["a"].as_json(100)
+    assert (series["x"], series["y"]) == ([0, 1, 2, 3, 6, 7], [1, None, None, None, None, 1])
 
 
 @settings(max_examples=50, deadline=None)
 @given(st.integers(61, 5000), st.integers(60, 300), st.data())
-def test_downsampling_keeps_the_ends_the_spikes_and_a_gap(length, max_points, data):
+def test_thinning_keeps_the_spikes_and_a_gap(length, max_points, data):
     up, down, gap = data.draw(st.lists(st.integers(0, length - 1), min_size=3, max_size=3, unique=True))
     y = np.sin(np.arange(length))
     y[[up, down, gap]] = 9, -9, np.nan
-    sampled = Series(np.arange(length), y).downsampled(max_points)
-    assert len(sampled.x) <= max_points and {0, length - 1, up, down, gap} <= set(sampled.x)
-    np.testing.assert_array_equal(sampled.y, y[sampled.x])
+    kept = Series(np.arange(length), y).as_json(max_points)
+    low, high = (kept.get(name, kept["y"]) for name in ("low", "high"))
+    assert len(kept["x"]) <= max_points and 9 in high and -9 in low and kept["gaps"] == [gap]
 
 
-def test_the_trend_is_of_every_value_and_not_of_the_extremes():
-    rarely_one = Series(np.arange(10_000.0), (np.arange(10_000) % 10 == 0) * 1.0, is_noisy=True)
-    assert rarely_one.trend(50).y == pytest.approx([0.1] * 50)
+def test_a_thinned_line_is_the_mean_of_every_value_and_not_of_the_extremes():
+    rarely_one = Series(np.arange(8192.0), (np.arange(8192) % 8 == 0) * 1.0)
+    assert set(rarely_one.as_json(300)["y"]) == {0.125}
 
 
-def test_ten_thousand_steps_take_under_5_mb_and_keep_a_spike(tmp_path):
+def test_the_headline_ranks_the_better_of_two_long_noisy_runs_first(tmp_path):
+    for name, level, luck in (("better", 0.6, -0.3), ("worse", 0.5, 0.3)):
+        rows = [{"step": step, REWARD: level + luck * (step > 1995)} for step in range(1, 2001)]
+        write(tmp_path / name, {"run.json": state(), "metrics.jsonl": rows})
+    assert not page_of(tmp_path).lacks("0.6 → 0.592 (means of 200 steps)", "0.5 → 0.507 (means of 200 steps)")
+
+
+def test_ten_thousand_steps_keep_every_step_of_the_main_curves_in_under_10_mb(tmp_path):
     write_long_run(tmp_path)
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4321, "actor/grad_norm": 1e6}\n')
     page = page_of(tmp_path)
-    assert len(page.html.encode()) < 5e6 and len(page.data["series"]) == 100
-    assert page.lines("policy")[0][4321] == 1e6
+    assert len(page.html.encode()) < 10e6 and len(page.data["series"]) == 100
+    assert page.lines("policy")[0][4321] == 1e6 and len(page.lines("mean")[0]) == 10_000

@@ -20,6 +20,7 @@ FLAGS = (
 TIMEOUT_S = 120
 COMPLAINTS = ("Runtime.exceptionThrown", "Runtime.consoleAPICalled", "Log.entryAdded", "Page.javascriptDialogOpening")
 TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+DRAWN = "new Promise(function check(done) { document.body?.ariaBusy ? setTimeout(check, 10, done) : done() })"
 
 
 @contextmanager
@@ -52,7 +53,7 @@ class Browser:
 
     def ask(self, expression):
         """Evaluate JavaScript once the page has finished drawing."""
-        expression = f"{TWO_FRAMES}.then(() => ({expression}))"
+        expression = f"{TWO_FRAMES}.then(() => {DRAWN}).then(() => ({expression}))"
         reply = self.call("Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True)
         assert "exceptionDetails" not in reply, reply
         return reply["result"].get("value")
@@ -72,6 +73,20 @@ class Browser:
     def click(self, selector):
         self.mouse(selector, "mousePressed")
         self.mouse(selector, "mouseReleased")
+
+    def swipe(self, selector, start, end):
+        """Drag a finger between two shares of an element's width."""
+        node = f"document.querySelector({json.dumps(selector)})"
+        self.ask(f"{node}.scrollIntoView({{block: 'center'}})")
+        box = self.ask(f"{node}.getBoundingClientRect().toJSON()")
+        for action, across in (("touchStart", start), ("touchMove", (start + end) / 2), ("touchMove", end)):
+            place = {"x": box["x"] + across * box["width"], "y": box["y"] + box["height"] / 2}
+            self.call("Input.dispatchTouchEvent", type=action, touchPoints=[place])
+        self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+
+    def type(self, selector, value):
+        node = f"document.querySelector({json.dumps(selector)})"
+        self.ask(f"({node}.value = {json.dumps(value)}, {node}.dispatchEvent(new Event('input', {{bubbles: true}})))")
 
     def picture(self):
         self.ask("null")

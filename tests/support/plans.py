@@ -36,7 +36,7 @@ def composed(*argv, **options):
 
 
 def is_supervised(recipe):
-    return recipe.stem.startswith(("sft_", "reward_model_"))
+    return recipe.stem.startswith(("sft_", "dpo_", "reward_model_"))
 
 
 def plan(*argv, nodes=None, shell=None, dry=False):

@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import yaml
 
 from amdllm.core.runs.metrics import REWARD
+from amdllm.core.runs.rollouts import RolloutWriter
 from amdllm.reporting.files import find_runs
 from amdllm.reporting.page import Contents, render
 from amdllm.tuned_files.gemm.shape import GemmShape
@@ -40,6 +41,19 @@ def training_step(step, gain=1.0):
 
 def validation_row(prompt, text, score):
     return {"input": prompt, "output": text, "gts": "4", "score": score}
+
+
+def with_rollouts(folder):
+    """Three steps, each of two groups of two. A response's reward is its number in the step."""
+    writer = RolloutWriter(folder, 10**6, 10**6)
+    for step in (1, 2, 3):
+        samples = [
+            {"row": n // 2, "prompt": f"prompt {n // 2}", "response": f"response {n} of step {step}"}
+            | {"reward": n, "advantage": n % 2 - 0.5, "acc": n > 1}
+            for n in range(4)
+        ]
+        writer.write(step, [samples[:2], samples[2:]])
+    return folder
 
 
 def training_run(folder, lr=1e-6, gain=1.0, **more):

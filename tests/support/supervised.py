@@ -19,7 +19,7 @@ from amdllm.core.runs.folder import NO_REPORT
 from amdllm.supervised.arguments import TrainArgs
 from amdllm.supervised.command import run_supervised
 from amdllm.supervised.plan import plan_supervised
-from amdllm.supervised.run import RewardModelRun, SftRun
+from amdllm.supervised.run import DpoRun, RewardModelRun, SftRun
 from tests.support.commands import Run
 from tests.support.plans import composed, node
 
@@ -28,7 +28,7 @@ CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-KINDS = {"sft": SftRun, "reward_model": RewardModelRun}
+KINDS = {"sft": SftRun, "dpo": DpoRun, "reward_model": RewardModelRun}
 
 
 def planned(command, *argv, nodes=None, shell=None):

@@ -24,7 +24,7 @@ CONFIG_FLAGS = {
 }
 SWEEP_FLAGS = ("--multirun", "-m", "hydra.mode=MULTIRUN")
 PATH_KEY = re.compile(r"(^|\.)(model|replay|gemms|tuning_run|encoding)$|[._](path|dir|files|column)$")
-PATTERN_KEYS = ("scoring.pattern", "scoring.format", "prepare.prompt_template")
+PATTERN_KEYS = ("scoring.pattern", "scoring.format", "prepare.prompt_template", "judge.rubric")
 
 
 @dataclass

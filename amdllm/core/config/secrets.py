@@ -14,7 +14,15 @@ from amdllm.core.secrets import IN_URL, ISSUED, MIN_SECRET_LENGTH, REFERENCE, is
 
 VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars"
 # Only workers read these, so the plan can do without their values.
-FOR_WORKERS = (VARIABLES, "*reward_kwargs", "*sandbox_fusion.url", "trainer.wandb_proxy", "trainer.rl_insight")
+FOR_WORKERS = (
+    VARIABLES,
+    "*reward_kwargs",
+    "*sandbox_fusion.url",
+    "judge.url",
+    "environment.kwargs",
+    "trainer.wandb_proxy",
+    "trainer.rl_insight",
+)
 # These become arguments of an engine or of transformers, which take credentials from variables of their own.
 FOR_LIBRARIES = ("serve", "fit", "ab", "tune", "*.engine_kwargs", "*.override_*", "*_template_kwargs", "ray_kwargs")
 GENERATED = "AMDLLM_SECRET_"

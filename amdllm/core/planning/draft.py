@@ -22,6 +22,7 @@ REWARD_MODEL = "reward.reward_model"
 VLLM_OPTIONS = f"{ROLLOUT}.engine_kwargs.vllm"
 GPUS, NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
 POLICY_PATH, CRITIC_PATH = "actor_rollout_ref.model.path", "critic.model.path"
+TEACHER_PATH = "distillation.teacher_models.teacher_model.model_path"
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def refuse_supervised_keys(draft: Draft) -> None:
         fix = f"amdllm {command}, with the same arguments; there, fit.dry_run=true shows the plan"
         raise refusal(f"This recipe is for `amdllm {command}`.", "recipe", fix=fix)
     for key in sorted(key for key in draft.given if is_under(key, "fit")):
-        draft.reject("Only `sft` and `reward_model` read this key.", key, suggest={key: Unset})
+        draft.reject("Only `sft`, `dpo` and `reward_model` read this key.", key, suggest={key: Unset})
 
 
 def _changed(draft: Draft) -> dict[str, Any]:

@@ -5,22 +5,32 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from amdllm.core.planning.draft import CRITIC_PATH, POLICY_PATH, ROLLOUT, Draft
+from amdllm.core.planning.draft import CRITIC_PATH, POLICY_PATH, ROLLOUT, TEACHER_PATH, Draft
 from amdllm.core.planning.environment import job_runtime_env
 from amdllm.core.planning.resources import Resources
 from amdllm.core.problems import refusal
 
 FUNCTION_TOOLS, TOOL_CLASSES = f"{ROLLOUT}.multi_turn.function_tool_path", f"{ROLLOUT}.multi_turn.tool_config_path"
 AGENT_CLASSES, REWARD = f"{ROLLOUT}.agent.agent_loop_config_path", "reward.custom_reward_function.path"
+ENVIRONMENT = "environment.path"
 CODE = (
     REWARD,
+    ENVIRONMENT,
     FUNCTION_TOOLS,
     TOOL_CLASSES,
     AGENT_CLASSES,
     "data.custom_cls.path",
     "reward.reward_manager.module.path",
 )
-INPUTS = (POLICY_PATH, CRITIC_PATH, "data.train_files", "data.val_files", "trainer.resume_from_path", *CODE)
+INPUTS = (
+    POLICY_PATH,
+    CRITIC_PATH,
+    TEACHER_PATH,
+    "data.train_files",
+    "data.val_files",
+    "trainer.resume_from_path",
+    *CODE,
+)
 OUTPUTS = ("trainer.default_local_dir", "trainer.validation_data_dir", "trainer.rollout_data_dir")
 
 

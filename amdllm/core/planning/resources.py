@@ -128,7 +128,8 @@ def _on_cpus(draft: Draft, nodes: Sequence[Node]) -> Resources:
     if nodes[0].ray_id:
         return Resources("cpu", tuple(nodes), tuple(node.ray_gpus for node in nodes))
     ranks = draft["trainer.n_gpus_per_node"] if draft.is_given("trainer.n_gpus_per_node") else 1
-    return Resources("cpu", tuple(nodes), (ranks,))
+    teachers = draft["distillation.n_gpus_per_node"] if draft["distillation.enabled"] else 0
+    return Resources("cpu", tuple(nodes), (ranks + teachers,))
 
 
 def _require_cpu_rollout(draft: Draft, by_choice: bool) -> None:

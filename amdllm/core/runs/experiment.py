@@ -11,7 +11,14 @@ from amdllm.core.config.trees import flatten, is_under
 from amdllm.core.runs.documents import read_document
 from amdllm.core.secrets import redact
 
-USER_SECTIONS = ("*kwargs", "*.override_*", "scoring.scorer", "fit.args", "fit.model_args")  # With free-form keys.
+USER_SECTIONS = (
+    "*kwargs",
+    "*.override_*",
+    "scoring.scorer",
+    "judge.request",
+    "fit.args",
+    "fit.model_args",
+)  # With free-form keys.
 UNSET = "not set"
 
 

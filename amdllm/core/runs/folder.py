@@ -1,6 +1,9 @@
-"""The base class of run folders. Each has a lock, a log, run.json and, once the run has ended, a report."""
+"""The base class of run folders. Each has a lock, a log, run.json and a report."""
 
 import json
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -21,6 +24,7 @@ from amdllm.core.runs.documents import RUN_FILE, RUN_FORMAT, Document, read_stat
 from amdllm.core.secrets import Redactor, redact
 
 ANOTHER_FOLDER = "run.dir=ANOTHER_FOLDER"
+REFRESH_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,8 @@ class RunFolder:
                 message = f"{plan.config.run.dir} cannot be used as a run folder: {first_line(cause)}"
                 raise refusal(message, "run.dir", fix=ANOTHER_FOLDER) from None
             try:
-                yield run
+                with run._refreshing_report(leave_report):
+                    yield run
             except KeyboardInterrupt as interrupt:
                 with suppress(OSError):
                     run.update(status="interrupted")
@@ -128,6 +133,27 @@ class RunFolder:
         ]
         environment = {"platform": platform, "nodes": nodes, "env": env, "workers": workers}
         self.write_json("environment.json", redact(environment))
+
+    @contextmanager
+    def _refreshing_report(self, leave_report: LeaveReport) -> Iterator[None]:
+        """Rewrite the report whenever the run has moved on, in at most a twentieth of the time."""
+        has_ended = threading.Event()
+
+        def refresh() -> None:
+            shown, took_s = self.state["updated"], 0.0
+            while not has_ended.wait(max(REFRESH_S, 20 * took_s)):
+                if shown != (shown := self.state["updated"]):
+                    began = time.monotonic()
+                    leave_report(self.path, False)
+                    took_s = time.monotonic() - began
+
+        (thread := threading.Thread(target=refresh, daemon=True)).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            if not isinstance(sys.exception(), KeyboardInterrupt):
+                thread.join()
 
     def _new_state(self) -> dict[str, Any]:
         if taken := [

@@ -15,7 +15,7 @@ from amdllm.core.files import write_text
 METRICS_FILE = "metrics.jsonl"
 REWARD = "critic/score/mean"
 ROLLOUT_GAP = "training/rollout_logprob_gap"
-MAX_AVERAGED_STEPS = 5
+MIN_AVERAGED_STEPS = 5
 
 Rows = Sequence[Mapping[str, float | None]]  # Training steps, oldest first.
 WINDOW = 5  # The recent steps that a health check looks at.
@@ -62,8 +62,8 @@ def read_metrics(path: Path, prefixes: tuple[str, ...] = ("",)) -> list[dict[str
 
 
 def averaging_window(steps: int) -> int:
-    """How many steps to average for the first and the last value of a noisy metric, so that the two do not overlap."""
-    return min(MAX_AVERAGED_STEPS, max(steps // 2, 1))
+    """How many steps to average for the first and the last value of a noisy metric: a tenth, without overlap."""
+    return min(max(MIN_AVERAGED_STEPS, steps // 10), max(steps // 2, 1))
 
 
 def validation_scores(rows: Iterable[Mapping[str, Any]]) -> dict[int, float]:

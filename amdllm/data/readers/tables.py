@@ -35,8 +35,8 @@ def no_header(first_lines: Sequence[Line], reading: Reading, source: str) -> Dat
     if not first_lines:
         return DataError(source, "has no rows", "name a file with rows")
     place, cells = max(first_lines[:5], key=lambda line: sum(map(bool, line[1])))
-    role = CHOSEN if reading.shape == "preferences" else "prompt"
-    asked = reading.chosen_column if role == CHOSEN else asked_prompt(reading)
+    roles = {"preferences": (CHOSEN, reading.chosen_column), "responses": ("saved response", reading.response_column)}
+    role, asked = roles.get(reading.shape, ("prompt", asked_prompt(reading)))
     return no_column(role, [str(cell) for cell in cells if cell], asked, place)
 
 

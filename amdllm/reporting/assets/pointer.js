@@ -1,94 +1,92 @@
-// Values under the pointer or the arrow keys, and dragging to zoom.
+// The values at the step under the pointer or the arrow keys, and dragging to zoom, with a mouse or a finger.
 
-const NEAR_PIXELS = 4, MIN_DRAG_PIXELS = 8, MAX_ROWS = 16;
+const MIN_DRAG_PIXELS = 8, MAX_ROWS = 16;
 const tip = document.getElementById("tip");
-const runNames = [...document.querySelectorAll("[data-run]")].map((key) => key.textContent);
 
-function pointsNear(chart, pixel) {
-  const points = chart.shown.map((line) => {
-    const at = nearestIndex(line.x, chart.x.value(pixel));
-    return { line, x: line.x[at], y: line.y[at], pixel: chart.x.pixel(line.x[at]) };
-  }).filter(({ x }) => x >= chart.span[0] && x <= chart.span[1]);
-  // On a downsampled line several points share a pixel. Show the one that is furthest from the trend.
-  for (const point of points.filter(({ line }) => line.trend)) {
-    const { x, y, trend } = point.line;
-    point.mean = trend.y[nearestIndex(trend.x, point.x)];
-    const distance = (value) => (value === null ? Infinity : Math.abs(value - point.mean));
-    const [from, to] = [pixel - 1, pixel + 1].map((edge) => nearestIndex(x, chart.x.value(edge)));
-    for (let at = from; at <= to; at++) {
-      if (distance(y[at]) > distance(point.y)) Object.assign(point, { x: x[at], y: y[at], pixel: chart.x.pixel(x[at]) });
-    }
-  }
-  points.sort((one, other) => Math.abs(one.pixel - pixel) - Math.abs(other.pixel - pixel));
-  return points.filter((point) => Math.abs(point.pixel - points[0].pixel) <= NEAR_PIXELS);
+function formatValue(value, digits = 4) {
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-4 || size >= 1e15)) return Number(value.toPrecision(digits)).toExponential();
+  return value.toLocaleString("en-US", size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
 }
 
-function tipRow(chart, { line, x, y, mean }, anchor) {
-  const label = line.run === null || chart.labels.size > 1 ? line.label : "";
-  const name = [runNames[line.run], label].filter(Boolean).join(" · ");
-  const asides = [x !== anchor && `at ${formatValue(x, 15)}`, mean !== undefined && `trend ${formatValue(mean, 3)}`];
-  const value = make("b", {}, y === null ? "not finite" : formatValue(y, 4));
-  return make("div", {}, strokeOf(line), name, value, make("small", {}, asides.filter(Boolean).join(", ")));
+function stopsOf(chart) {
+  const [from, to] = chart.span;
+  return [...new Set(chart.shown.flatMap((line) => line.x))].filter((x) => x >= from && x <= to).sort((one, other) => one - other);
 }
 
-function showValues(chart, pixel, clientY) {
-  const points = chart.x ? pointsNear(chart, pixel) : [];
-  if (!points.length) return hideValues(chart);
-  const anchor = points[0];
-  const dots = points.filter(({ y }) => chart.canPlace(y)).map(({ line, x, y }) => {
-    const [cx, cy] = chart.place(x, y);
-    return make("circle", { class: `dot c${line.colour}`, cx, cy, r: 3.5 });
-  });
-  chart.overlay.replaceChildren(make("line", { class: "cursor", x1: anchor.pixel, x2: anchor.pixel, y1: TOP, y2: BOTTOM }), ...dots);
-  const rows = points.sort((one, other) => other.y - one.y).slice(0, MAX_ROWS).map((point) => tipRow(chart, point, anchor.x));
-  const more = points.length > MAX_ROWS ? [`and ${points.length - MAX_ROWS} lower`] : [];
-  tip.replaceChildren(make("b", {}, `${chart.spec.x}: ${formatValue(anchor.x, 15)}`), ...rows, ...more);
+// A line's values at exactly this step, or those of the window of steps that holds it. Another step would mislead.
+function rowAt(chart, line, step) {
+  const windowOf = (x) => (line.window ? Math.floor(x / line.window) : x);
+  const at = line.x.findIndex((x) => windowOf(x) === windowOf(step));
+  if (at < 0) return [];
+  const [value, smooth, first] = [line.y[at], line.smooth?.[at], windowOf(step) * line.window];
+  const asides = value === null ? [] : [
+    line.window && `mean of steps ${formatValue(first, 15)} to ${formatValue(first + line.window - 1, 15)}, from ${formatValue(line.low[at])} to ${formatValue(line.high[at])}`,
+    smooth !== undefined && `smoothed ${formatValue(smooth)}`,
+  ];
+  const label = line.run === null || chart.lines.some((other) => other.label !== line.label) ? line.label : "";
+  const name = [data.runs[line.run], label].filter(Boolean).join(" · ");
+  const figures = [make("b", {}, value === null ? "not finite" : formatValue(value)), make("small", {}, asides.filter(Boolean).join(", "))];
+  return [{ height: smooth ?? value, node: make("div", {}, make("i", { class: `swatch c${line.colour}` }), name, ...figures) }];
+}
+
+function showValues(chart, step) {
+  if (step === undefined) return hideValues();
+  const rows = chart.shown.flatMap((line) => rowAt(chart, line, step)).sort((one, other) => other.height - one.height);
+  const more = rows.length > MAX_ROWS ? [`and ${rows.length - MAX_ROWS} lower`] : [];
+  tip.replaceChildren(make("b", {}, `${chart.spec.x}: ${formatValue(step, 15)}`), ...rows.slice(0, MAX_ROWS).map((row) => row.node), ...more);
   tip.hidden = false;
   tip.style.left = "0";
-  const x = chart.svg.getBoundingClientRect().left + anchor.pixel;
+  const box = chart.plot.getBoundingClientRect(), x = box.left + chart.pixelOf(step);
   const fitsRight = x + 14 + tip.offsetWidth < document.documentElement.clientWidth;
   tip.style.left = `${Math.max(fitsRight ? x + 14 : x - 14 - tip.offsetWidth, 4)}px`;
-  tip.style.top = `${Math.max(Math.min(clientY + 14, innerHeight - tip.offsetHeight - 4), 4)}px`;
+  tip.style.top = `${Math.max(Math.min(box.bottom - MARGIN.b, innerHeight - tip.offsetHeight - 4), 4)}px`;
+  mark(chart, chart.pixelOf(step), chart.pixelOf(step));
 }
 
-function hideValues(chart) {
-  chart.overlay?.replaceChildren();
+const cursor = make("div", { class: "cursor" });
+
+function mark(chart, one, other) {
+  Object.assign(cursor.style, { left: `${Math.min(one, other)}px`, width: `${Math.abs(one - other)}px` });
+  if (cursor.parentElement !== chart.plot) chart.plot.append(cursor);
+}
+
+function hideValues() {
+  cursor.remove();
   tip.hidden = true;
 }
 
 function followPointer(chart, zoom) {
-  const { svg } = chart;
-  const pixelOf = (event) => event.clientX - svg.getBoundingClientRect().left;
-  let dragFrom = null, keyedAt = -1;
-  svg.addEventListener("pointerdown", (event) => {
-    showValues(chart, pixelOf(event), event.clientY);
-    if (event.pointerType === "touch" || event.button || !chart.x) return;
-    dragFrom = pixelOf(event);
-    svg.setPointerCapture(event.pointerId);
+  const { plot } = chart;
+  const pixelOf = (event) => event.clientX - plot.getBoundingClientRect().left;
+  let dragFrom = null, step;
+  const point = (event) => {
+    const x = chart.valueAt(pixelOf(event));
+    step = stopsOf(chart).reduce((best, stop) => (Math.abs(best - x) <= Math.abs(stop - x) ? best : stop), undefined);
+    showValues(chart, step);
+    if (dragFrom !== null) mark(chart, dragFrom, pixelOf(event));
+  };
+  plot.addEventListener("pointerdown", (event) => {
+    point(event);
+    dragFrom = event.button ? null : pixelOf(event);
+    plot.setPointerCapture(event.pointerId);
   });
-  svg.addEventListener("pointermove", (event) => {
-    showValues(chart, pixelOf(event), event.clientY);
-    if (dragFrom === null) return;
-    const [from, to] = extent([dragFrom, pixelOf(event)]);
-    chart.overlay.append(make("rect", { class: "selection", x: from, y: TOP, width: to - from, height: BOTTOM - TOP }));
-  });
-  svg.addEventListener("pointerup", (event) => {
-    const [from, to] = extent([dragFrom ?? pixelOf(event), pixelOf(event)]);
+  plot.addEventListener("pointermove", point);
+  plot.addEventListener("pointerup", (event) => {
+    const [from, to] = [dragFrom ?? pixelOf(event), pixelOf(event)].sort((one, other) => one - other);
+    const span = [Math.max(Math.floor(chart.valueAt(from)), chart.span[0]), Math.min(Math.ceil(chart.valueAt(to)), chart.span[1])];
     dragFrom = null;
-    if (to - from < MIN_DRAG_PIXELS) return;
-    const span = [Math.max(Math.floor(chart.x.value(from)), chart.span[0]), Math.min(Math.ceil(chart.x.value(to)), chart.span[1])];
-    if (span[0] < span[1]) zoom(span);
+    if (to - from >= MIN_DRAG_PIXELS && span[0] < span[1]) zoom(span);
   });
-  svg.addEventListener("dblclick", () => zoom(null));
-  svg.addEventListener("pointerleave", (event) => event.pointerType === "touch" || hideValues(chart));
-  svg.addEventListener("pointercancel", () => hideValues(chart));
-  svg.addEventListener("blur", () => hideValues(chart));
-  svg.addEventListener("keydown", (event) => {
-    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (!move || !chart.x) return;
-    const stops = [...new Set(chart.shown.flatMap((line) => line.x))].filter((x) => x >= chart.span[0] && x <= chart.span[1]);
-    keyedAt = Math.min(Math.max(keyedAt + move, 0), stops.length - 1);
-    showValues(chart, chart.x.pixel(stops.sort((one, other) => one - other)[keyedAt]), svg.getBoundingClientRect().top);
+  plot.addEventListener("dblclick", () => zoom(null));
+  plot.addEventListener("pointerleave", (event) => event.pointerType === "touch" || hideValues());
+  plot.addEventListener("pointercancel", () => { dragFrom = null; hideValues(); });
+  plot.addEventListener("blur", hideValues);
+  plot.addEventListener("keydown", (event) => {
+    const stops = stopsOf(chart), at = stops.indexOf(step), last = stops.length - 1;
+    const next = { ArrowLeft: Math.max(at - 1, 0), ArrowRight: Math.min(at + 1, last), Home: 0, End: last }[event.key];
+    if (next === undefined) return;
+    showValues(chart, (step = stops[next]));
     event.preventDefault();
   });
 }

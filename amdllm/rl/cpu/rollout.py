@@ -1,4 +1,4 @@
-"""The `transformers` rollout: a server beside each rank, and the worker-side adapter that sends it weights."""
+"""The `transformers` rollout: a server beside each rank, the adapter that sends it weights, and a teacher."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -86,7 +86,29 @@ class Server:
     stop_profile = start_profile
 
 
+class Teacher:
+    """Gives the log-probabilities of a student's tokens, laid out as verl's vLLM server gives them."""
+
+    def __init__(self, path: str, dtype: str) -> None:
+        self.model = load_generator(path, dtype=PrecisionType.to_dtype(dtype))
+
+    @torch.inference_mode()
+    def generate(self, prompt_ids: list[int], **_: Any) -> TokenOutput:
+        following = torch.tensor([*prompt_ids[1:], 0])[:, None]  # verl ignores the last position.
+        logits = self.model(input_ids=torch.tensor([prompt_ids]), use_cache=False).logits[0]
+        log_probs = logits.float().log_softmax(-1).gather(1, following)
+        return TokenOutput(
+            token_ids=[], extra_fields={"prompt_ids": following.tolist(), "prompt_logprobs": log_probs.tolist()}
+        )
+
+
 class CpuReplica(RolloutReplica):
+    async def init_colocated(self, resource_pool: Any) -> None:
+        """verl starts only a teacher in this way."""
+        server = ray.remote(Teacher).options(num_cpus=0).remote(self.model_config.path, self.config.dtype)
+        await server.__ray_ready__.remote()
+        publish_server(self, server, f"teacher_{self.replica_rank}{self.name_suffix}")
+
     async def launch_servers(self) -> None:
         name = server_name(self.replica_rank)
         placement = await self.workers[0].__ray_call__.remote(placement_of_this_process)

@@ -64,6 +64,8 @@ def check_platform(draft: Draft, resources: Resources) -> None:
     for key, value in required.items():
         if draft[key] != value:
             draft.reject(f"On a CPU this must be {value}, not {draft[key]}.", key, suggest={key: value})
+    if draft["distillation.enabled"] and "topk" in str(draft[key := "distillation.distillation_loss.loss_mode"]):
+        draft.reject("verl's top-k distillation needs vLLM or SGLang.", key, suggest={key: "k1"})
     if draft[key := "trainer.v1.trainer_mode"] == "separate_async":
         draft.reject("A separate rollout pool needs GPUs.", key, suggest={key: "colocate_async"})
 

@@ -69,7 +69,7 @@ def other_pools(draft: Draft, resources: Resources) -> list[Pool]:
 def _left_for_trainer(draft: Draft, resources: Resources) -> list[int]:
     """The GPUs of each node, less those of the job's other pools."""
     left = list(resources.gpus)
-    for pool in [] if resources.assumed or resources.platform == "cpu" else other_pools(draft, resources):
+    for pool in [] if resources.assumed else other_pools(draft, resources):
         hosts = sorted((index for index, count in enumerate(left) if count >= pool.gpus), key=left.__getitem__)
         for index in hosts[: pool.nodes]:
             left[index] -= pool.gpus

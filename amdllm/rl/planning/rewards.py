@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from amdllm.core.planning.draft import REWARD_MODEL, Draft
+from amdllm.core.planning.paths import ENVIRONMENT
 from amdllm.core.planning.resources import Reach
 from amdllm.core.problems import error
 from amdllm.core.user_code import UserCode
@@ -17,7 +18,7 @@ from amdllm.models.tokenizer import BrokenTokenizerError
 from amdllm.rewards.dry_run import MANAGER, PATH, PROCESSES, added_by_verl, dry_run_scorer
 from amdllm.rewards.guard import Guard
 from amdllm.rewards.plan import own_manager
-from amdllm.rewards.scorer import BY_MODEL, Result, Scorer
+from amdllm.rewards.scorer import BY_ENVIRONMENT, BY_MODEL, BY_PREFIX, Result, Scorer
 
 FILTER = "algorithm.filter_groups"
 
@@ -44,6 +45,12 @@ def plan_reward(
     scorer = replace(scorer, plain_sources=sorted({name for found in surveys for name in found.plain_sources}))
     if chat:
         scorer = _adapted_to_template(draft, scorer, chat)
+    if code and surveys and surveys[0].has_text_prompts and code.has_word("completions"):
+        draft.derive("scoring.trl_format", "text", "The data's prompts are text, not messages.")
+        scorer = replace(scorer, trl_format=draft["scoring.trl_format"])
+    if judge := scorer.judge:
+        share = max(judge.concurrency // draft["reward.num_workers"], 1)
+        scorer = replace(scorer, judge=judge.model_copy(update={"concurrency": share}))
     if code:
         _check_overwritten_fields(draft, datasets, code)
     dry_run = dry_run_scorer(draft, scorer, datasets, env, reach)
@@ -115,17 +122,20 @@ def _failed_result(draft: Draft, results: list[Result]) -> Result:
 def _describe(draft: Draft, scorer: Scorer, sources: list[str]) -> str:
     described = {"custom": f"{scorer.name} of {scorer.path}", "by_source": _describe_by_source(scorer, sources)}
     described[BY_MODEL] = f"the reward model {draft[f'{REWARD_MODEL}.model_path']}"
+    described["judge"] = f"the judge {draft['judge.model']}"
+    described[BY_ENVIRONMENT] = f"the environment's, from {draft[ENVIRONMENT]}"
     factors = {name: "" if weight == 1 else f"{weight:g} x " for name, weight in scorer.weights.items()}
     return " + ".join(factor + described.get(name, name) for name, factor in factors.items())
 
 
 def _describe_by_source(scorer: Scorer, sources: list[str]) -> str:
-    plain = [source for source in scorer.plain_sources if source != gsm8k.SOURCE]
-    others = [source for source in sources if source not in plain]
-    parts = []
+    own = [source for source in sources if source.partition("/")[0] in BY_PREFIX]
+    plain = [source for source in scorer.plain_sources if source not in (gsm8k.SOURCE, *own)]
+    others = [source for source in sources if source not in (*plain, *own)]
+    parts = [f"the scorer of {', '.join(own[:5])}"] * bool(own)
     if plain:
         unless = "" if plain == [PLAIN_SOURCE] else ", unless verl has one for their data_source"
         parts.append(f"math (the maths scorer, as the rows are plain and no reward is named{unless})")
-    if others or not plain:
+    if others or not parts:
         parts.append(f"verl's scorer for {', '.join(others[:5]) or 'each data_source'}")
     return "; ".join(parts)

@@ -10,13 +10,14 @@ from amdllm.core.child import ChildError, ChildProcess
 from amdllm.core.config.shipped import MODES
 from amdllm.core.planning.draft import MODEL, ROLLOUT, Draft
 from amdllm.core.planning.environment import ENV_KEY, as_text
-from amdllm.core.planning.paths import AGENT_CLASSES, CODE, FUNCTION_TOOLS, TOOL_CLASSES
+from amdllm.core.planning.paths import AGENT_CLASSES, CODE, ENVIRONMENT, FUNCTION_TOOLS, TOOL_CLASSES
 from amdllm.core.planning.resources import Reach
 from amdllm.core.problems import error, nearest, warning
 from amdllm.core.secrets import revealed
 from amdllm.core.user_code import UserCode, find_code
 from amdllm.data.plan import AGENT, DatasetPlan
 from amdllm.data.survey import SINGLE_TURN
+from amdllm.environments.config import AGENT_NAME
 from amdllm.models.chat import Chat
 from amdllm.rl.planning.environment import PLUGIN
 
@@ -63,6 +64,11 @@ class Tools:
     def _check_agents(self, in_rows: Mapping[str, str]) -> None:
         """Check that each agent exists, unless the user's own manager runs them or the user's code may register it."""
         draft, known = self._draft, list(VERLS_AGENTS)
+        if draft[ENVIRONMENT]:
+            for name in in_rows.keys() - {AGENT_NAME}:
+                message = f"{in_rows[name]} names the agent '{name}', which would never call the environment."
+                draft.problems.append(error(message, ENVIRONMENT, fix="prepare.ignore_columns=[agent_name]"))
+            return
         if draft[f"{ROLLOUT}.agent.agent_loop_manager_class"] or (
             draft[AGENT_CLASSES] and not self._is_here(AGENT_CLASSES)
         ):

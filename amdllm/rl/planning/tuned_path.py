@@ -11,6 +11,7 @@ from amdllm.core.planning.draft import ACTOR, MODEL, REFERENCE, ROLLOUT, Draft
 from amdllm.core.planning.resources import Resources
 from amdllm.core.problems import warning
 from amdllm.data.plan import DatasetPlan
+from amdllm.environments.config import AGENT_NAME
 from amdllm.models.size import ModelSize
 from amdllm.rl.fast import shortcuts
 from amdllm.rl.planning.lengths import sequence_shards
@@ -40,7 +41,7 @@ def keep_images_unpacked(draft: Draft, size: ModelSize | None, datasets: Sequenc
 
 def may_have_images(draft: Draft, datasets: Sequence[DatasetPlan]) -> bool:
     """Rows that were not read may have some, and so may a tool's results."""
-    has_tools = draft[f"{ROLLOUT}.agent.default_agent_loop"] != "single_turn_agent"
+    has_tools = draft[f"{ROLLOUT}.agent.default_agent_loop"] not in ("single_turn_agent", AGENT_NAME)
     return has_tools or not datasets or any(dataset.has_media or not dataset.is_known for dataset in datasets)
 
 

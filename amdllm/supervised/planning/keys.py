@@ -1,4 +1,4 @@
-"""Check the keys of `sft` and `reward_model`, and `fit.args` against what transformers declares."""
+"""Check the keys of the supervised commands, and `fit.args` against what transformers declares."""
 
 from typing import Any, Literal, get_args, get_origin
 

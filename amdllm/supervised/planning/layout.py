@@ -17,6 +17,7 @@ MICRO_BATCH, ACCUMULATION = f"{ARGS}.per_device_train_batch_size", f"{ARGS}.grad
 USUAL_MICRO_BATCH = 8  # The trainer's own default.
 STATE_BYTES = 16  # For a parameter: its value, its gradient and Adam's two moments, in float32.
 COPY_BYTES = 6  # Without FSDP, also its value in bfloat16 and DDP's copy of its gradient.
+REFERENCE_BYTES = 2  # DPO's frozen copy, which every GPU holds whole.
 STATE_SHARE = 0.6  # Of a GPU's memory. The rest is for activations and logits.
 RECOMPUTE_FROM = 10**9  # Parameters.
 
@@ -94,17 +95,18 @@ def divide_model(draft: Draft, resources: Resources, size: ModelSize | None) -> 
             draft.reject("The trainer shards a model only over GPUs.", fsdp, suggest={fsdp: Unset})
         return
     draft.derive(f"{ARGS}.bf16", not draft[f"{ARGS}.fp16"], "Mixed precision, over weights in float32.")
-    parameters = size.parameters(with_head=draft["fit.command"] == "sft") if size else 0
+    parameters = size.parameters(with_head=draft["fit.command"] != "reward_model") if size else 0
+    reference = parameters * REFERENCE_BYTES * (draft["fit.command"] == "dpo")
     if parameters >= RECOMPUTE_FROM and not draft[f"{ARGS}.fsdp_config.activation_checkpointing"]:
         draft.derive(f"{ARGS}.gradient_checkpointing", True, "The activations of a model this large would not fit.")
     memory = draft["memory.gpu_gib"] * GIB if draft["memory.gpu_gib"] else resources.gpu_bytes or math.inf
-    if draft.ranks > 1 and parameters * (STATE_BYTES + COPY_BYTES) > STATE_SHARE * memory:
+    if draft.ranks > 1 and parameters * (STATE_BYTES + COPY_BYTES) + reference > STATE_SHARE * memory:
         draft.derive(fsdp, True, "A whole copy of the model and its optimizer would crowd each GPU.")
     if draft[fsdp] is True:
         draft.replace(fsdp, "full_shard auto_wrap", "Layer by layer. Before 5.10, transformers must be told so.")
     if draft[fsdp] and not isinstance(draft[f"{ARGS}.fsdp_config"], str):
         draft.derive(f"{ARGS}.fsdp_config.version", 2, "FSDP 1 is deprecated.")
-    needed = parameters * STATE_BYTES / (draft.ranks if draft[fsdp] else 1)
+    needed = parameters * STATE_BYTES / (draft.ranks if draft[fsdp] else 1) + reference
     if needed > memory and draft["memory.check"]:
         message = f"Weights, gradients and Adam take {needed / GIB:,.0f} of each GPU's {memory / GIB:.0f} GiB."
         fix = f"{fsdp}=true" if draft.ranks > 1 and not draft[fsdp] else "use more GPUs"

@@ -25,7 +25,7 @@ class Rows:
     """The rows of a run. `train` and `validation` are Arrow tables.
 
     Each row has a hash of its `prompt`, and then either `text` and `spans`, or `chosen`, `rejected` and `longer`, the
-    sign of how much longer the chosen response is.
+    sign of how much longer the chosen response is. For DPO, each side has its spans too.
     """
 
     train: Any = None
@@ -75,7 +75,7 @@ def _read(draft: Draft, key: str, turns: TurnRenderer, positions: int | None, ro
                 digest.update(json.dumps([record.fields for record in batch], default=str).encode())
                 untied = [record for record in batch if record.fields.get("chosen", 0) != record.fields.get("rejected")]
                 count, ties = count + len(batch), ties + len(batch) - len(untied)
-                if kept := list(_within(draft[LIMIT], untied, turns, overlong)):
+                if kept := list(_within(draft[LIMIT], untied, turns, overlong, draft["fit.command"])):
                     tables.append(pyarrow.Table.from_pylist(kept))
             rows.notes |= source.notes
     except DataError as cause:
@@ -99,15 +99,15 @@ def _read(draft: Draft, key: str, turns: TurnRenderer, positions: int | None, ro
 
 
 def _within(
-    limit: int | None, batch: list[Record], turns: TurnRenderer, overlong: list[tuple[int, str]]
+    limit: int | None, batch: list[Record], turns: TurnRenderer, overlong: list[tuple[int, str]], command: str
 ) -> Iterator[dict[str, Any]]:
     """The rendered rows of at most `limit` tokens. The length and place of each other one are added to `overlong`."""
-    rendered = [_rendered(record, turns) for record in batch]
+    rendered = [_rendered(record, turns, has_spans=command == "dpo") for record in batch]
     texts = [[row[name] for row in rows for name in ("text", "chosen", "rejected") if name in row] for rows in rendered]
     # No tokenizer makes more than a token of each byte, and two around each piece.
     unsure = [text for own in texts for text in own if limit and len(text.encode()) + 2 * text.count(">") + 2 > limit]
     counts = (
-        dict(zip(unsure, _count_tokens(unsure, turns, are_scored="chosen" in batch[0].fields), strict=True))
+        dict(zip(unsure, _count_tokens(unsure, turns, are_scored=command == "reward_model"), strict=True))
         if unsure
         else {}
     )
@@ -125,7 +125,7 @@ def _count_tokens(texts: list[str], turns: TurnRenderer, are_scored: bool) -> li
     )
 
 
-def _rendered(record: Record, turns: TurnRenderer) -> list[dict[str, Any]]:
+def _rendered(record: Record, turns: TurnRenderer, has_spans: bool) -> list[dict[str, Any]]:
     row = record.fields
     try:
         if messages := row.get("messages"):
@@ -135,11 +135,30 @@ def _rendered(record: Record, turns: TurnRenderer) -> list[dict[str, Any]]:
         sides = {name: row[name] for name in ("chosen", "rejected")}
         for side in sides.values():
             turns.chat.require_every_message((row["prompt"] or NO_PROMPT) + side, is_prompt=False)
-        texts = {name: turns.chat.render((row["prompt"] or NO_PROMPT) + side, False) for name, side in sides.items()}
+        texts: dict[str, Any] = {}
+        for name, side in sides.items():
+            prompt = row["prompt"] or NO_PROMPT
+            texts |= (
+                _with_spans(name, prompt, side, turns) if has_spans else {name: turns.chat.render(prompt + side, False)}
+            )
     except TemplateFailure as cause:
         raise DataError(record.place, f"is refused by the chat template: {str(cause).rstrip('.')}") from None
     longer = len(texts["chosen"]) - len(texts["rejected"])
     return [{"prompt": _prompt_hash(row["prompt"] or row["chosen"]), **texts, "longer": (longer > 0) - (longer < 0)}]
+
+
+def _with_spans(
+    name: str, prompt: list[dict[str, Any]], side: list[dict[str, Any]], turns: TurnRenderer
+) -> dict[str, Any]:
+    responses = [len(prompt) + place for place, message in enumerate(side) if message["role"] == "assistant"]
+    rendered, *more = turns.training_texts(prompt + side, responses)
+    if more or not responses:
+        raise TemplateFailure(
+            f"the {name} side must be one text, and it rewrites earlier responses"
+            if more
+            else f"the {name} side has no response"
+        )
+    return {name: rendered.text, f"{name}_spans": rendered.spans}
 
 
 def _prompt_hash(prompt: list[dict[str, Any]]) -> int:

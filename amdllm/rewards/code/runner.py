@@ -1,0 +1,205 @@
+"""The program that a sandbox runs. It is sent as text, and imports little, since it starts once for each test.
+
+Its standard input holds a job, and then either the program's input or the assert statements. Those run in another
+process than the program, which therefore can neither read them nor pass them by exiting.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+import resource
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+PASSED, SIZE_DIGITS = "passed", 12
+DATA_TYPES = {
+    "builtins": ("bool", "int", "float", "complex", "str", "bytes", "bytearray", "tuple", "list", "set", "frozenset",
+                 "dict", "range", "slice", "NoneType"),
+    "collections": ("Counter", "OrderedDict", "deque"),
+    "decimal": ("Decimal",),
+    "fractions": ("Fraction",),
+}  # fmt: skip
+OPERATIONS = (
+    "call", "getattr", "setattr", "getitem", "setitem", "contains", "iter", "next", "len", "bool", "str", "repr", "eq",
+)  # fmt: skip
+
+
+def main() -> None:
+    job = eval(_read(int(_read(SIZE_DIGITS))))  # A literal from amdllm. Importing json would take a third of the time.
+    if job["uid"]:
+        os.setgroups([])
+        os.setgid(job["uid"])
+        os.setuid(job["uid"])
+    for name, limit in job["limits"].items():
+        resource.setrlimit(getattr(resource, name), (limit, limit))
+    sys.path += job["packages"]
+    if job["has_asserts"]:
+        _run_asserts(job["program"])
+        return
+    with open("input", "wb") as file:  # noqa: PTH123
+        file.write(sys.stdin.buffer.read())
+    os.dup2(os.open("input", os.O_RDONLY), 0)
+    sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
+    _silence(2)
+    sys.modules["__main__"] = module = type(sys)("__main__")
+    _execute(job["program"], vars(module))
+
+
+def _read(size: int) -> bytes:
+    """Read without a buffer, which would take in the asserts that follow."""
+    data = b""
+    while len(data) < size and (chunk := os.read(0, size - len(data))):
+        data += chunk
+    return data
+
+
+def _silence(*descriptors: int) -> None:
+    for descriptor in descriptors:
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+
+
+def _execute(source: str, namespace: dict[str, Any]) -> None:
+    exec(compile(source, "program.py", "exec", dont_inherit=True), namespace)
+
+
+def _run_asserts(program: str) -> None:
+    import ctypes
+    import math
+    import re
+
+    (requests, to_program), (replies, to_tests) = os.pipe(), os.pipe()
+    ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: no other process may read this one's memory.
+    if not os.fork():
+        try:
+            _silence(0, 1, 2)
+            _serve(program, _Channel(requests, to_tests, has_objects=True))
+        finally:
+            os._exit(1)
+    os.close(to_tests)
+    _silence(2)
+    values, modules = _Channel(replies, to_program, has_objects=False).receive()
+    namespace = {name: value for name, value in values.items() if not hasattr(builtins, name)}
+    namespace |= {name: __import__(name) for name in modules if name in sys.stdlib_module_names}
+    _execute(sys.stdin.buffer.read().decode(), namespace | {"math": math, "re": re, "__name__": "tests"})
+    print(PASSED, flush=True)
+
+
+def _serve(program: str, channel: _Channel) -> None:
+    """Run the program, send its names to the tests, and then do to its objects whatever the tests ask."""
+    import operator
+
+    sys.modules["program"] = module = type(sys)("program")
+    _execute(program, vars(module))
+    names = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+    modules = [name for name, value in names.items() if isinstance(value, type(sys))]
+    channel.send(({name: value for name, value in names.items() if name not in modules}, modules))
+    while True:
+        operation, target, arguments, keywords = channel.receive()
+        try:
+            if operation == "call":
+                result = target(*arguments, **keywords)
+            else:
+                result = (getattr(builtins, operation, None) or getattr(operator, operation))(target, *arguments)
+            channel.send((None, result, arguments))
+        except Exception as cause:
+            kind = next(base for base in type(cause).__mro__ if base.__module__ == "builtins")
+            channel.send((kind.__name__, str(cause), arguments))
+
+
+def _is_data_type(module: str, name: str) -> bool:
+    return name in DATA_TYPES.get(module, ())
+
+
+class _Channel:
+    """Carries plain data by value. Any other object stays with the program, and the tests get a `_Remote` for it."""
+
+    def __init__(self, incoming: int, outgoing: int, has_objects: bool) -> None:
+        self._incoming, self._outgoing = os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb")
+        self._has_objects, self._objects = has_objects, dict[int, object]()
+
+    def send(self, message: object) -> None:
+        import pickle
+
+        class Pickler(pickle.Pickler):
+            persistent_id = staticmethod(self._reference)
+
+        Pickler(self._outgoing).dump(message)
+        self._outgoing.flush()
+
+    def receive(self) -> Any:
+        import pickle
+
+        class Unpickler(pickle.Unpickler):
+            persistent_load = staticmethod(self._resolve)
+
+            def find_class(self, module: str, name: str) -> Any:
+                return super().find_class(module, name) if _is_data_type(module, name) else os._exit(1)
+
+        try:
+            return Unpickler(self._incoming).load()
+        except BaseException:  # The other side has ended, which a test's own `except` must not hide.
+            os._exit(1)
+
+    def _reference(self, value: Any) -> int | list[Any] | None:
+        """None for plain data, a list that holds the plain form of something like it, or else the object's number."""
+        kind = value if type(value) is type else type(value)
+        if _is_data_type(kind.__module__, kind.__name__):
+            return None
+        if isinstance(value, _Remote):
+            return vars(value)["_number"]
+        if not self._has_objects:
+            return None
+        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+            return [value.tolist()]
+        if base := next((base for base in (int, float, str, tuple, list, set, dict) if isinstance(value, base)), None):
+            return [base(value)]
+        self._objects[id(value)] = value
+        return id(value)
+
+    def _resolve(self, reference: Any) -> object:
+        if isinstance(reference, list):
+            return reference[0]
+        if reference not in self._objects:
+            self._objects[reference] = _Remote(self, reference)
+        return self._objects[reference]
+
+
+class _Remote:
+    """An object of the program's. It never equals plain data, whatever its own `__eq__` says."""
+
+    def __init__(self, channel: _Channel, number: int) -> None:
+        vars(self).update(_channel=channel, _number=number)
+
+
+def _forwarding(operation: str) -> Any:
+    def forward(remote: _Remote, /, *arguments: Any, **keywords: Any) -> Any:
+        if operation == "eq" and not isinstance(arguments[0], _Remote):
+            return False
+        (channel := vars(remote)["_channel"]).send((operation, remote, arguments, keywords))
+        raised, result, changed = channel.receive()
+        for own, theirs in zip(arguments, changed, strict=True):  # The program may work in place.
+            if isinstance(own, list):
+                own[:] = theirs
+            elif isinstance(own, dict | set):
+                own.clear()
+                own.update(theirs)
+        if raised:
+            raise {name: kind for name, kind in vars(builtins).items() if _is_error(kind)}[raised](result)
+        return result
+
+    return forward
+
+
+def _is_error(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Exception)
+
+
+for _operation in OPERATIONS:
+    setattr(_Remote, f"__{_operation}__", _forwarding(_operation))
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Score 1 if the last code block of a response passes all of its row's tests."""
+
+import re
+import textwrap
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from amdllm.rewards.code.cases import Case, cases_of
+from amdllm.rewards.code.sandbox import Isolation
+from amdllm.rewards.text import after_thinking
+
+
+def compute_score(
+    isolation: Isolation,
+    timeout_s: float,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: Mapping[str, Any],
+    **_: Any,
+) -> dict[str, Any]:
+    """A program that would overrun the scorer's deadline, over all its tests, is wrong."""
+    cases, program = cases_of(ground_truth, extra_info), last_code_block(after_thinking(solution_str))
+    if program is None:
+        return {"score": 0.0, "acc": False, "has_code": False, "verdict": "no code block"}
+    last_start = time.monotonic() + timeout_s - isolation.wall_s - 1
+    for number, case in enumerate(cases, 1):
+        is_late = number > 1 and time.monotonic() > last_start
+        if fault := "out of time" if is_late else _fault(isolation, program, case):
+            return {"score": 0.0, "acc": False, "has_code": True, "verdict": f"test {number} of {len(cases)}: {fault}"}
+    return {"score": 1.0, "acc": True, "has_code": True, "verdict": "passed"}
+
+
+def last_code_block(response: str) -> str | None:
+    """The last fenced block that is closed. One may open after text on its line, but closes on a line of its own."""
+    last: str | None = None
+    lines: list[str] | None = None
+    for line in response.replace("\r\n", "\n").split("\n"):
+        if lines is None:
+            lines = [] if re.search(r"```[ \t]*[\w+#.-]*[ \t]*$", line[-200:]) and line.count("```") == 1 else None
+        elif re.fullmatch(r"\s*```+\s*(</\w+>\s*)?", line):
+            last, lines = textwrap.dedent("\n".join(lines)), None
+        else:
+            lines.append(line)
+    return last
+
+
+def _fault(isolation: Isolation, program: str, case: Case) -> str | None:
+    if case.output is None:
+        return None if isolation.passes(program, case.input) else "an assert failed, or was not reached"
+    if (printed := isolation.run(program, case.input, has_asserts=False)) is None:
+        return "it failed, or exceeded a limit"
+    return None if _lines(printed) == _lines(case.output) else "wrong output"
+
+
+def _lines(output: str) -> list[str]:
+    return [line.rstrip() for line in output.rstrip().splitlines()]

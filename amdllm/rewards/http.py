@@ -1,0 +1,34 @@
+"""Post JSON to a scorer's server, and retry while it is busy or unreachable."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from amdllm.core.secrets import revealed
+
+BUSY = (408, 429, 500, 502, 503, 504, 529)
+RETRIES, MAX_CONNECTIONS = 5, 1024
+
+
+class JsonClient:
+    """It waits as long as a `Retry-After` header says, and otherwise twice as long each time."""
+
+    def __init__(self, url: str, timeout_s: float, headers: Mapping[str, str] | None = None) -> None:
+        self._url, self._timeout_s, self._session = revealed(url), timeout_s, requests.Session()
+        self._session.headers.update(headers or {})
+        retry = Retry(
+            RETRIES, connect=2, allowed_methods=None, status_forcelist=BUSY, backoff_factor=0.5, raise_on_status=False
+        )
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=MAX_CONNECTIONS))
+
+    def post(self, body: Mapping[str, Any]) -> Any:
+        try:
+            reply = self._session.post(self._url, json=body, timeout=self._timeout_s, allow_redirects=False)
+        except requests.ConnectionError:
+            raise OSError(f"nothing answers at {self._url}") from None
+        if reply.status_code != 200:
+            raise OSError(f"{self._url} replied with status {reply.status_code}: {reply.text:.200}")
+        return reply.json()

@@ -1,0 +1,11 @@
+# The demo's model learns a two-turn environment: it must ask which thing is meant before it can name the colour.
+defaults: [grpo_tiny]
+environment:
+  path: pkg://amdllm.environments.examples
+  name: HiddenThing
+  max_turn_tokens: 1
+data:
+  max_response_length: 8
+trainer:
+  total_training_steps: 40
+  test_freq: 20

@@ -1,0 +1,38 @@
+import json
+
+import pytest
+
+from amdllm.data.plan import SPLITS, VALIDATION
+from amdllm.data.records import DataError, Reading
+from amdllm.data.sources import RowSource
+from amdllm.rewards.scorer import Scorer
+
+pytest.importorskip("reasoning_gym")
+
+
+def rows_of(name, **options):
+    return [record.fields for record in RowSource(name, Reading(**options))]
+
+
+@pytest.mark.parametrize("task", ["chain_sum", "countdown", "knights_knaves", "number_sorting", "n_queens"])
+def test_a_tasks_own_verifier_scores_its_rows(task):
+    score = Scorer({"reasoning_gym": 1.0}).load()
+    for row in rows_of(f"reasoning-gym:{task}:size=3"):
+        responses = f"So.\n<answer>{row['reward_model']['ground_truth']}</answer>", "<answer>no idea</answer>"
+        results = [score(solution_str=response, extra_info=row["extra_info"]) for response in responses]
+        assert [result["acc"] for result in results] == [True, False]
+
+
+def test_options_reach_the_task_and_validation_gets_other_problems():
+    name = "reasoning-gym:chain_sum:size=20:min_terms=5:max_terms=5"
+    train, held_out = rows_of(name), rows_of(name, splits=SPLITS[VALIDATION])
+    assert {json.loads(row["extra_info"]["entry"])["metadata"]["num_terms"] for row in train} == {5}
+    assert train == rows_of(name) and not {str(row["prompt"]) for row in train} & {
+        str(row["prompt"]) for row in held_out
+    }
+
+
+@pytest.mark.parametrize("name", ["no_such_task", "chain_sum:no_such_option=1", "chain_sum:500", "chain_sum:size=0"])
+def test_a_bad_name_or_option_is_refused(name):
+    with pytest.raises(DataError, match=f"reasoning-gym:{name}"):
+        rows_of(f"reasoning-gym:{name}")
