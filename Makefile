@@ -59,12 +59,12 @@ install-clients: .venv-clients/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-clients --requirement $<
 	touch $@
 
-install-peers: .venv-peers/installed
+install-peers: .venv-peers/verifiers/installed .venv-peers/openenv/installed
 
 # Laid over .venv for the tests against TRL, verifiers and OpenEnv.
-.venv-peers/installed: tests/peers/requirements.txt | $(INSTALLED)
-	rm -rf .venv-peers
-	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-peers --requirement $<
+.venv-peers/%/installed: tests/peers/%.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
 	touch $@
 
 install-triton: .venv-triton/installed
@@ -111,7 +111,8 @@ test-sky: install-sky
 	PYTHONPATH=$(CURDIR)/.venv-sky $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/launching/contract tests/launching/contract
 
 test-peers: install-peers
-	PYTHONPATH=$(CURDIR)/.venv-peers $(SANDBOX) $(BIN)/python -m pytest tests/peers
+	PYTHONPATH=$(CURDIR)/.venv-peers/verifiers $(SANDBOX) $(BIN)/python -m pytest tests/peers/test_trl.py tests/peers/test_verifiers.py
+	PYTHONPATH=$(CURDIR)/.venv-peers/openenv $(SANDBOX) $(BIN)/python -m pytest tests/peers/test_openenv.py
 
 test-modes: install
 	$(SANDBOX) $(BIN)/python -m pytest -m modes

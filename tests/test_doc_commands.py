@@ -4,10 +4,14 @@ import importlib
 import json
 import re
 import shlex
+import shutil
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from importlib.util import find_spec
 from itertools import takewhile
+from pathlib import Path
 
 import pytest
 
@@ -15,9 +19,10 @@ from amdllm.core.commands import COMMANDS
 from amdllm.core.config.multirun import is_sweep, points_of
 from amdllm.core.problems import Refusal
 from amdllm.launching.config import read_options
-from tests.support.commands import REPOSITORY, run
+from tests.support.commands import REPOSITORY, SHELL, Run
 from tests.support.inputs import described_model
 from tests.support.plans import DATA, cluster, composed, node, plan
+from tests.support.serving import starting
 
 pytestmark = pytest.mark.integration
 RELEASE = "76cf108"
@@ -26,7 +31,7 @@ OTHER_PROGRAMS = {"cd", "curl", "docker", "export", "mkdir", "pip", "source"}
 # Overrides that name the reader's own files, runs or cluster. They are parsed, but left out of the plan.
 PLACEHOLDER = re.compile(
     r"(model|tuning_run|run\.dir|cluster\.address|data\.\w+_files|trainer\.resume_\w+|[\w.]+[._]path)=(?!null)"
-    r"|\+reward\.custom_reward_function\.|scoring\.scorer=reward_model"
+    r"|\+reward\.custom_reward_function\.|scoring\.scorer=(reward_model|code|judge)|judge\.|\+?environment\.|\+mode=distill"
 )
 
 
@@ -145,11 +150,26 @@ def test_a_command_of_the_last_release_is_accepted_or_has_an_upgrade_step(argv, 
             assert any(key in given and f"`{key}" in changelog for key in problem.keys), str(refusal)
 
 
-def test_the_tutorials_recipe_plans_with_its_data_and_reward(tutorial_folder):
-    result = run("plan", "+recipe=colours.yaml", "output=json", cwd=tutorial_folder)
-    assert result.returncode == 0, result.stderr
-    planned = json.loads(result.stdout)
-    assert planned["problems"] == [] and "reward.py" in str(planned["reward"])
+def test_the_tutorial_runs_as_it_is_written(tutorial_folder, tmp_path):
+    """Its numbered sections, in a shell. The server gets a free port in place of 8000."""
+    text = (REPOSITORY / "docs/tutorial.md").read_text().partition("## 1.")[2].partition("## Moving to")[0]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = SHELL | {"PATH": f"{Path(sys.executable).parent}:{SHELL['PATH']}"}
+    folder, printed = shutil.copytree(tutorial_folder, tmp_path / "colours"), {}
+    with ExitStack() as servers:
+        for block in code_blocks(text, "bash"):
+            if block.startswith("amdllm serve"):
+                program = [*shlex.split(block), f"serve.port={port}", f"run.dir={tmp_path}/serve"]
+                servers.enter_context(starting(tmp_path / "serve", program=program, env=env, cwd=folder)).connect()
+                continue
+            script = block.replace(":8000/", f":{port}/")
+            done = subprocess.run(["bash", "-ec", script], env=env, cwd=folder, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
+            printed[block.split()[block.startswith("amdllm")]] = done.stdout
+    assert json.loads(printed["curl"])["choices"][0]["message"]["content"].strip() == "blue"
+    assert Run(folder / "runs/colours").first_and_last_reward()[1] > 0.8 and "reward.py" in printed["plan"]
+    assert "advantage" in printed["rollouts"] and (folder / "runs/colours/export/model/config.json").exists()
 
 
 def test_the_tutorials_mistake_gets_the_fix_that_it_quotes(tutorial_folder, monkeypatch):

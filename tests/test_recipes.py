@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -15,10 +16,11 @@ from amdllm.core.config.schema import own_defaults
 from amdllm.core.config.shipped import RECIPES
 from amdllm.core.config.trees import flatten
 from amdllm.core.hardware.gpus import INSTINCT_GIB
+from amdllm.core.planning.draft import TEACHER_PATH
 from amdllm.models.tiny_config import CONFIG
 from amdllm.rl.trainer import validate_verl_config
 from tests.support.commands import run
-from tests.support.inputs import described_model, sums
+from tests.support.inputs import described_model, scratch, sums
 from tests.support.plans import DATA, OFFLINE, cluster, composed, is_supervised, node, plan, qwen_plan, refused
 from tests.support.published import AMD_GRPO
 from tests.support.verl_rules import broken_rules
@@ -26,14 +28,28 @@ from tests.support.verl_rules import broken_rules
 NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml") if not is_supervised(path))
 IN_A_MODE = [name for name in NAMES if "modes/" in (RECIPES / f"{name}.yaml").read_text()]
 MARKED_NAMES = [pytest.param(name, marks=[pytest.mark.modes] * (name in IN_A_MODE)) for name in NAMES]
-ON_CPU = ["grpo_smollm", "grpo_tiny", "ppo_tiny"]
+ON_CPU = [name for name in NAMES if "smollm" in name or "tiny" in name]
 MACHINES = {"1": [node("mi355x", 1)], "3": [node("mi355x", 3)], "4x8": cluster(4)}
+
+
+@cache
+def programs(first):
+    """Rows in MBPP's layout."""
+    rows = [{"text": f"Return {n}.", "test_list": [f"assert f() == {n}"]} for n in range(first, first + 128)]
+    (path := scratch() / f"programs-{first}.jsonl").write_text(
+        "\n".join(json.dumps(row | {"prompt": row["text"]}) for row in rows)
+    )
+    return path
 
 
 def offline(name):
     """The recipe, with the sizes of its own model and with as many rows as it needs."""
     model = composed(f"+recipe={name}").config.model
     inputs = [] if model == "builtin:tiny" else [f"model={described_model(Path(model).name)}", *DATA]
+    if "code" in name:
+        inputs += [f"data.{split}_files={programs(first)}" for split, first in (("train", 0), ("val", 1000))]
+    if name == "grpo_qwen_environment":
+        inputs[1:] = ["data.train_files=seeds:512"]
     return [f"+recipe={name}", *inputs]
 
 
@@ -67,9 +83,10 @@ def test_every_recipe_plans_cleanly_on_every_instinct_gpu(name, platform):
 
 
 @pytest.mark.parametrize("platform", INSTINCT_GIB)
-@pytest.mark.parametrize("modes", ["[rloo,async]", "sglang"])
+@pytest.mark.parametrize("modes", ["[rloo,async]", "sglang", "distill"])
 def test_the_modes_without_a_recipe_of_their_own_plan_cleanly_too(modes, platform):
-    planned = qwen_plan(f"+mode={modes}", f"platform={platform}", nodes=[node("cpu")], dry=True)
+    teacher = [f"{TEACHER_PATH}={described_model()}"] * (modes == "distill")
+    planned = qwen_plan(f"+mode={modes}", *teacher, f"platform={platform}", nodes=[node("cpu")], dry=True)
     assert planned.problems == [] and planned.memory.peak[0] < planned.memory.gpu_bytes
     assert ("sglang_attention" in [entry.name for entry in planned.workarounds]) == (modes == "sglang")
     assert_verl_would_run(planned)

@@ -16,7 +16,9 @@ class Family:
     qk_norm: bool = False  # Queries and keys are normalised.
     gated_attention: bool = False  # The query projection also gives a gate for the attention's output.
     offset_norm: bool = False  # A norm multiplies by 1 + its weight.
+    float_norm: bool = False  # It multiplies by its weight in float32, as one with an offset does too.
     post_norms: int = 0  # A layer's norms besides those of its two inputs.
+    expert_norms: int = 0  # Further ones, in a layer with experts.
     qkv_bias: bool = False  # Their projection has a bias even if the config does not say so.
     output_bias: bool = True  # The attention's output projection has a bias whenever the QKV projection has.
     gated_mlp: bool = True
@@ -34,16 +36,18 @@ _GEMMA3_SIZES |= {"max_position_embeddings": 131_072}
 FAMILIES = {
     "deepseek_v3": _TESTED,
     "gemma3": replace(_TESTED, qk_norm=True, offset_norm=True, post_norms=2, defaults=_TIED | _GEMMA3_SIZES),
-    "gemma4": replace(_TESTED, qk_norm=True, post_norms=2, defaults=_TIED | {"global_head_dim": 512}),
+    "gemma4": replace(
+        _TESTED, qk_norm=True, float_norm=True, post_norms=2, expert_norms=4, defaults=_TIED | {"global_head_dim": 512}
+    ),
     "glm4_moe": replace(_TESTED, qk_norm=True, output_bias=False),
-    "gpt_oss": replace(_TESTED, router_bias=True, expert_bias=True),
+    "gpt_oss": replace(_TESTED, router_bias=True, expert_bias=True, float_norm=True),
     "granite": _TESTED,
     "granitemoe": _TESTED,
     "llama": _TESTED,
     "mistral": _TESTED,
     "mixtral": _TESTED,
-    "olmo2": replace(_TESTED, qk_norm=True),
-    "olmo3": replace(_TESTED, qk_norm=True),
+    "olmo2": replace(_TESTED, qk_norm=True, float_norm=True),
+    "olmo3": replace(_TESTED, qk_norm=True, float_norm=True),
     "phi3": _TESTED,
     "qwen2": replace(_QWEN2, is_tested=True),
     "qwen2_5_vl": replace(_QWEN2, is_tested=True, causal_images=True),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.core.child import ChildError, ChildProcess
-from amdllm.models.tiny_config import word_tokenizer
+from amdllm.models.tiny_config import WORDS, word_tokenizer
 
 
 class BrokenTokenizerError(Exception):
@@ -34,7 +34,7 @@ class FileTokenizer:
         from tokenizers import Tokenizer
 
         try:
-            tokenizer = Tokenizer.from_file(str(self.file)) if self.file else word_tokenizer([])
+            tokenizer = Tokenizer.from_file(str(self.file)) if self.file else word_tokenizer(WORDS)
         except Exception as cause:  # The library raises no narrower kind.
             raise BrokenTokenizerError(f"{self.file} cannot be read: {cause}.") from None
         tokenizer.no_truncation()

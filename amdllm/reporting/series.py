@@ -64,6 +64,7 @@ def _whole(values: np.ndarray) -> list[int]:
 
 
 def _rounded(values: np.ndarray) -> list[float | None]:
+    values = np.where(np.abs(values) < 1 / MAX_MAGNITUDE, 0, values)  # No axis can be divided so finely.
     return [None if math.isnan(value) else float(f"{value:.6g}") for value in values.tolist()]
 
 

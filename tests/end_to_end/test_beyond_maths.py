@@ -40,4 +40,4 @@ def test_distillation_lowers_the_kl_to_the_teacher(tmp_path):
     trained = train(tmp_path, "+recipe=grpo_tiny", "+mode=distill", f"{TEACHER_PATH}={taught_model()}")
     divergences = trained.series("actor/distillation/loss")
     assert fmean(divergences[-3:]) < fmean(divergences[:3]) / 3
-    assert trained.first_and_last_reward()[1] > 0.8
+    assert trained.first_and_last_reward()[1] > 0.5

@@ -6,12 +6,11 @@ import threading
 
 import pytest
 import uvicorn
+from openenv.core import env_server as server
 
 from amdllm.data.records import RewardInput
 from amdllm.environments.config import EnvironmentKeys
 from amdllm.environments.episode import Episode
-
-server = pytest.importorskip("openenv.core.env_server")
 
 
 class Say(server.Action):

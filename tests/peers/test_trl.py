@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
+import trl
 
 from tests.support.commands import run
 from tests.support.supervised import train_here, write_chat_model, write_rows
 
-trl = pytest.importorskip("trl")
 # TRL also scores what follows a response's end-of-turn token, so this template has nothing there.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -40,8 +40,8 @@ def test_dpo_takes_the_steps_that_trl_takes(tmp_path):
     ours, _ = train_here("dpo", tmp_path / "ours", *argv)
 
     settings = trl.DPOConfig(
-        tmp_path / "theirs", **shared, gradient_accumulation_steps=2, beta=0.3, logging_steps=1, use_cpu=True, bf16=False,
-        model_init_kwargs={"dtype": torch.float32}, save_strategy="no", report_to=[],
+        tmp_path / "theirs", **shared, gradient_accumulation_steps=2, beta=0.3, logging_steps=1, use_cpu=True,
+        bf16=False, model_init_kwargs={"dtype": torch.float32}, save_strategy="no", report_to=[],
     )  # fmt: skip
     tokenizer = AutoTokenizer.from_pretrained(model)
     theirs = trl.DPOTrainer(

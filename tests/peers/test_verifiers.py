@@ -6,7 +6,6 @@ from amdllm.data.records import DataError, Reading
 from amdllm.data.sources import RowSource
 from amdllm.rewards.scorer import Scorer
 
-pytest.importorskip("verifiers.v1")
 TASKSET = """
 import verifiers.v1 as vf
 

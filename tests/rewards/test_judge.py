@@ -14,8 +14,11 @@ from amdllm.rewards.judge import JudgeScorer
 from amdllm.rewards.pool import ScorerPool
 from amdllm.rewards.scorer import Scorer
 from amdllm.rewards.worker import Task
+from tests.support.commands import SHELL, run
+from tests.support.evaluating import write_rows
 from tests.support.json_server import json_server
 from tests.support.plans import errors, qwen_plan
+from tests.support.serving import starting
 
 KEY = "judge-key-0123456789"
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from verl.utils import tensordict_utils as tu
@@ -60,7 +61,7 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
             if any(map(is_wanted, patch.speeds_up)):
                 patch.require()
         super().__init__(*args, **kwargs)
-        self.must_pad = False
+        self.must_pad = self._has_gathered_towers = False
         self.device = torch.device(get_device_id())
         is_kept = is_wanted("resident_reference") and not self.engine_config.param_offload
         self.stays_on_device = is_kept or self.device.type == "cpu"
@@ -132,7 +133,19 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
         self.must_pad, self.path["attention"] = True, f"verl, padded {'eager' if has_sinks else 'SDPA'}"
         return "eager" if has_sinks else "sdpa"
 
+    def gather_towers_once(self) -> None:
+        """FSDP2 fails to accumulate gradients if a unit has never been gathered, as a tower's is not on text."""
+        config, self._has_gathered_towers = self.model_config.hf_config, True
+        if config.get_text_config() is not config:
+            of_text = set(self.module.get_decoder().modules())
+            for unit in self.module.modules():
+                if isinstance(unit, FSDPModule) and unit is not self.module and unit not in of_text:
+                    unit.unshard()
+                    unit.reshard()
+
     def forward_backward_batch(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_gathered_towers and isinstance(self.module, FSDPModule):
+            self.gather_towers_once()
         with self.tuned.running(self.module):
             return super().forward_backward_batch(*args, **kwargs)
 

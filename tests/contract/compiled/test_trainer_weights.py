@@ -12,9 +12,11 @@ from vllm.platforms import current_platform
 
 from amdllm.models.families import TESTED_FAMILIES
 from amdllm.patches.verl_workers import with_checkpoint_names
-from tests.support.models import write_random_model
+from tests.support.models import TOWERS, write_random_model
 
 ATTENTION = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+# vLLM builds these only with torchvision, or with a GPU's attention back end.
+NOT_ON_A_CPU = {*TOWERS, "qwen3_next", "deepseek_v3"}
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ def empty_model(model_config, monkeypatch, tmp_path):
     distributed.destroy_distributed_environment()
 
 
-@pytest.mark.parametrize("architecture", TESTED_FAMILIES)
+@pytest.mark.parametrize("architecture", [family for family in TESTED_FAMILIES if family not in NOT_ON_A_CPU])
 def test_a_weight_sync_gives_vllm_what_the_saved_model_does(architecture, empty_model, tmp_path):
     from verl.utils.model import convert_weight_keys
     from verl.utils.vllm.patch import patch_vllm_moe_model_weight_loader
