@@ -8,7 +8,7 @@ from amdllm.core.config.recipes import mode_chain, recipe_chain
 from amdllm.core.config.secrets import holds_secret
 from amdllm.core.config.trees import flatten
 from amdllm.core.problems import refusal
-from amdllm.core.secrets import map_texts
+from amdllm.core.secrets import JUDGE_API_KEY, map_texts
 from amdllm.launching.request import LaunchRequest
 
 RAY_TOKEN = "RAY_AUTH_TOKEN"
@@ -20,7 +20,8 @@ def with_secrets_by_name(request: LaunchRequest) -> LaunchRequest:
     for run in request.runs:
         _refuse_written_secrets(run)
     names = (name for run in request.runs for name in run.job.secrets)
-    secrets = tuple(dict.fromkeys([*request.options.secrets, *names]))
+    has_judge = any(run.job.config.get("judge", {}).get("url") for run in request.runs)
+    secrets = tuple(dict.fromkeys([*request.options.secrets, *names, *[JUDGE_API_KEY] * has_judge]))
     return replace(request, options=request.options.model_copy(update={"secrets": secrets}))
 
 

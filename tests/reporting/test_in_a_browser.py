@@ -111,11 +111,12 @@ def test_every_step_can_be_reached_and_an_overlay_compares_the_same_step(browser
         return step * 7919 % 13
 
     show(curve(tmp_path / "worse", 300, noise), curve(tmp_path / "better", 261, lambda step: noise(step) + 1))
+    browser.type("#smoothing", 0)
     tips = tips_by_keyboard(browser, 300)
     assert [tip[0] for tip in tips] == [f"step: {step}" for step in range(1, 301)]
     for step, (_, *rows) in enumerate(tips, 1):
         expected = [f"better{noise(step) + 1}"] * (step <= 261) + [f"worse{noise(step)}"]
-        assert [row.partition("smoothed")[0] for row in rows] == expected
+        assert rows == expected
     move = "(x => (plot.dispatchEvent(new PointerEvent('pointermove', {clientX: x})), tip.firstChild.textContent))"
     xs = "Array.from({length: innerWidth}, (_, x) => x)"
     assert len(set(browser.ask(f"(plot => {xs}.map({move}))(document.querySelector('{FIRST}'))"))) == 300

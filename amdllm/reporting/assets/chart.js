@@ -3,6 +3,7 @@
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const MARGIN = { l: 52, r: 14, t: 10, b: 36 };
 const MAX_DOTS = 30;
+const POWERS_OF_4 = Array.from({ length: 16 }, (_, power) => 4 ** power);
 
 // What the reader has chosen, for all charts at once. A zoom holds for every chart with the same x axis.
 const view = { hiddenRuns: new Set(), pointedRun: null, zooms: new Map(), smoothing: 1 };
@@ -75,13 +76,13 @@ class Chart {
     const hasValue = traces.some(({ y, yaxis }) => !yaxis && y.some((value) => value !== null && (!this.isLog || value > 0)));
     const [soft, rule] = [colourOf("soft"), colourOf("rule")];
     const [from, to] = this.span;
-    const ticks = this.spec.logX ? { type: "log", tickvals: [...new Set(this.lines.flatMap((line) => line.x))].filter((x) => Math.log2(x) % 2 === 0) } : to - from < 6 ? { dtick: 1 } : {};
+    const xTicks = this.spec.logX ? { type: "log", tickvals: POWERS_OF_4 } : { type: "linear", dtick: to - from < 6 ? 1 : undefined };
     const why = !traces.length ? "nothing to show" : this.isLog ? "no value above zero" : "no finite value here";
     Plotly.react(this.plot, traces, {
       width: this.plot.clientWidth, height: this.plot.clientHeight, margin: MARGIN, showlegend: false,
       font: { color: soft, size: 11, family: "system-ui, sans-serif" }, paper_bgcolor: "transparent", plot_bgcolor: "transparent",
-      xaxis: { title: { text: this.spec.x, standoff: 2, font: { size: 11 } }, range: this.range, showgrid: false, zeroline: false, linecolor: rule, ticks: "outside", ticklen: 3, tickangle: 0, tickformat: ",d", type: "linear", ...ticks },
-      yaxis: { type: this.isLog ? "log" : "linear", gridcolor: rule, zeroline: false, nticks: 6, exponentformat: "e", minexponent: 4, visible: hasValue },
+      xaxis: { title: { text: this.spec.x, standoff: 2, font: { size: 11 } }, range: this.range, showgrid: false, zeroline: false, linecolor: rule, ticks: "outside", ticklen: 3, tickangle: 0, tickformat: ",d", ...xTicks },
+      yaxis: { type: this.isLog ? "log" : "linear", gridcolor: rule, zeroline: false, nticks: this.isLog ? 4 : 6, minorloglabels: "complete", exponentformat: "e", visible: hasValue },
       yaxis2: { overlaying: "y", range: [0, 1], visible: false },
       annotations: hasValue ? [] : [{ text: why, xref: "paper", yref: "paper", x: 0.5, y: 0.5, showarrow: false }],
     }, { staticPlot: true });

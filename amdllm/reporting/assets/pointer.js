@@ -22,11 +22,11 @@ function rowAt(chart, line, step) {
   const [value, smooth, first] = [line.y[at], line.smooth?.[at], windowOf(step) * line.window];
   const asides = value === null ? [] : [
     line.window && `mean of steps ${formatValue(first, 15)} to ${formatValue(first + line.window - 1, 15)}, from ${formatValue(line.low[at])} to ${formatValue(line.high[at])}`,
-    smooth !== undefined && `smoothed ${formatValue(smooth)}`,
+    smooth !== undefined && `unsmoothed ${formatValue(value)}`,
   ];
   const label = line.run === null || chart.lines.some((other) => other.label !== line.label) ? line.label : "";
   const name = [data.runs[line.run], label].filter(Boolean).join(" · ");
-  const figures = [make("b", {}, value === null ? "not finite" : formatValue(value)), make("small", {}, asides.filter(Boolean).join(", "))];
+  const figures = [make("b", {}, value === null ? "not finite" : formatValue(smooth ?? value)), make("small", {}, asides.filter(Boolean).join(", "))];
   return [{ height: smooth ?? value, node: make("div", {}, make("i", { class: `swatch c${line.colour}` }), name, ...figures) }];
 }
 
