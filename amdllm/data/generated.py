@@ -4,6 +4,7 @@ Options follow the name, as in `reasoning-gym:chain_sum:size=500:max_terms=3`.
 """
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,8 +47,19 @@ def _from_reasoning_gym(task: str, options: dict[str, Any], is_training: bool) -
     _checked_size(options["size"])
     for index, entry in enumerate(reasoning_gym.create_dataset(task, **options)):
         prompt = [{"role": "user", "content": f"{entry['question'].strip()}\n\n{ANSWER_INSTRUCTION}"}]
-        extra_info = {"index": index, "entry": json.dumps(entry, default=str)}
+        extra_info = {"index": index, "entry": repr(_as_literal(entry)), "options": json.dumps(options)}
         yield _row(f"reasoning-gym/{task}", prompt, str(entry["answer"] or ""), extra_info)
+
+
+def _as_literal(value: Any) -> Any:
+    """What `ast.literal_eval` can read back. JSON would lose the tuples and numeric keys that verifiers compare."""
+    if isinstance(value, dict):
+        return {_as_literal(key): _as_literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_as_literal, value))
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    return value if value is None or type(value) in (bool, int, str) else str(value)
 
 
 def _from_verifiers(taskset_id: str, options: dict[str, Any], _: bool) -> Iterator[Row]:

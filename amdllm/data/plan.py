@@ -1,7 +1,7 @@
 """Plan `data.train_files` and `data.val_files`: check their rows, and decide what must be converted for verl."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
@@ -64,8 +64,9 @@ class DatasetPlan:
 
 
 def plan_datasets(
-    draft: Draft, chat: Chat | None, tools: list[Any], size: ModelSize | None, needs_ground_truth: bool, reach: Reach
+    draft: Draft, chat: Chat | None, tools: list[Any], size: ModelSize | None, needs: Mapping[str, Any], reach: Reach
 ) -> list[DatasetPlan]:
+    """`needs` are the fields of `Reading` that say what the scorer needs in a row."""
     if draft["data.custom_cls.path"]:
         return []
     keys = {TRAIN: "train", VALIDATION: "validation"}
@@ -77,7 +78,7 @@ def plan_datasets(
     for key, split in keys.items():
         max_tokens = draft[_limit_key(draft)]  # Read for each key, since a suggested override may have raised it.
         prompting = PromptSettings(chat, max_tokens, str(draft[AGENT]), tools, image_grid)
-        reading = replace(reading_of(draft, key, PROBLEM_OPTIONS, chat), needs_ground_truth=needs_ground_truth)
+        reading = replace(reading_of(draft, key, PROBLEM_OPTIONS, chat), **needs)
         dataset = _survey_sources(draft, DatasetPlan(key, reading), prompting, reach)
         _check_overlong(draft, dataset, size.positions if size else None)
         _check_media(draft, dataset, size)

@@ -59,6 +59,7 @@ class Reading:
     answer_column: str | None = None
     encoding: str | None = None
     needs_ground_truth: bool = True
+    needs_tests: bool = False  # For the scorer `code`.
     prompt_key: str = "prompt"  # Under which verl will look for the messages.
     splits: tuple[str, ...] = ("train",)  # Of a hub dataset, in order of preference.
     shape: RowShape = "problems"

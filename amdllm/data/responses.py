@@ -3,6 +3,7 @@
 from typing import Any
 
 from amdllm.data.cells import place_of, plain_data, text_of, unpacked_object
+from amdllm.data.code_tests import require_tests
 from amdllm.data.columns import GROUND_TRUTH_NAMES, PROMPT_NAMES, first_named, header_names, no_column
 from amdllm.data.messages import as_messages, unpacked_messages
 from amdllm.data.records import DataError, Reading, Record, RewardInput, is_empty
@@ -11,11 +12,7 @@ from amdllm.data.rows import PLAIN_SOURCE
 
 def as_saved_response(record: Record, reading: Reading) -> tuple[str, RewardInput]:
     fields, names = record.fields, list(record.fields)
-    if not (response := first_named(names, header_names(reading)[0], record.place)):
-        raise no_column("saved response", names, reading.response_column, record.place)
-    truth_names = [reading.answer_column] if reading.answer_column else [*GROUND_TRUTH_NAMES, "gts"]
-    truth = first_named(names, truth_names, record.place, besides=[response])
-    prompt = first_named(names, [reading.prompt_column] if reading.prompt_column else PROMPT_NAMES, record.place)
+    response, truth, prompt = _columns(record, reading)
     for role, found, asked in (
         ("ground truth", truth, reading.answer_column),
         ("prompt", prompt, reading.prompt_column),
@@ -31,7 +28,26 @@ def as_saved_response(record: Record, reading: Reading) -> tuple[str, RewardInpu
     extra_info = plain_data(others | _object(record, "extra_info"), record.place)
     source = text_of(fields.get("data_source"), record.place) or PLAIN_SOURCE
     inputs = RewardInput(record.place, source, ground_truth, extra_info, _messages(record, prompt) if prompt else [])
+    if reading.needs_tests:
+        require_tests(ground_truth, extra_info, record.place)
     return _response(record, response), inputs
+
+
+def form_of(record: Record, reading: Reading) -> tuple[bool, bool]:
+    """Whether the row's prompt is text, and whether its ground truth is a number."""
+    _, truth, prompt = (record.fields.get(name or "") for name in _columns(record, reading))
+    return not isinstance(unpacked_messages(prompt, record.place), list), isinstance(truth, int | float)
+
+
+def _columns(record: Record, reading: Reading) -> tuple[str, str | None, str | None]:
+    """The columns of the response, the ground truth and the prompt."""
+    names = list(record.fields)
+    if not (response := first_named(names, header_names(reading)[0], record.place)):
+        raise no_column("saved response", names, reading.response_column, record.place)
+    truth_names = [reading.answer_column] if reading.answer_column else [*GROUND_TRUTH_NAMES, "gts"]
+    truth = first_named(names, truth_names, record.place, besides=[response])
+    prompt = first_named(names, [reading.prompt_column] if reading.prompt_column else PROMPT_NAMES, record.place)
+    return response, truth, prompt
 
 
 def _ground_truth(record: Record, column: str | None) -> Any:

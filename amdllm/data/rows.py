@@ -8,7 +8,7 @@ from amdllm.data.cells import optional_text, place_of, plain_data, required_text
 from amdllm.data.choices import letter_of_index
 from amdllm.data.columns import Columns, no_column
 from amdllm.data.prompts import attach_images, check_markers, prompt_of
-from amdllm.data.records import DataError, Reading, Record
+from amdllm.data.records import DataError, Reading, Record, is_empty
 
 Row = dict[str, Any]
 PLAIN_SOURCE = "amdllm/plain"  # The `data_source` of rows that name none.
@@ -72,6 +72,8 @@ def _ground_truth(record: Record, columns: Columns, reading: Reading, last_respo
         return ""
     value = record.fields[columns.target] if columns.target else last_response
     place = place_of(record, columns.target or columns.prompt)
+    if reading.needs_tests and not reading.needs_ground_truth and (is_empty(value) or value == []):
+        return ""  # Many datasets have tests for problems that they have no solution to.
     if columns.target and (letter := letter_of_index(record, columns, reading)):
         return letter
     if isinstance(value, str):

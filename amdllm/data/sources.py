@@ -13,6 +13,7 @@ from amdllm.core.problems import first_line, reading_fault
 from amdllm.core.text import READ_ERRORS, EncodingError, encoding_name, open_text
 from amdllm.data import gsm8k, tiny, tiny_code
 from amdllm.data.choices import FIRST_INDEX, choice_form_in
+from amdllm.data.code_tests import require_tests
 from amdllm.data.columns import Columns, describe, find_columns, unmapped
 from amdllm.data.examples import as_demonstration, as_preference
 from amdllm.data.generated import generate, is_generated
@@ -54,6 +55,7 @@ class RowSource:
         if is_generated(name):  # Their scorers need no ground truth.
             self.reading = replace(unmapped(reading), needs_ground_truth=False)
         self.has_text_prompts = False  # Whether the first row's prompt is text, as opposed to messages.
+        self.has_numeric_truths = False  # Whether its ground truth was a number, before it became text.
         self.notes: dict[str, None] = {}
         self.plain_sources: set[str] = set()  # The `data_source` values of rows that came without a `reward_model`.
         self._sheet: str | None = None
@@ -83,6 +85,9 @@ class RowSource:
             if index == 0:
                 cell = "" if columns.template else unpacked_messages(record.fields[columns.prompt], record.place)
                 self.has_text_prompts = not isinstance(cell, list)
+                self.has_numeric_truths = isinstance(record.fields.get(columns.target or ""), int | float)
+            if reading.needs_tests:
+                require_tests(row["reward_model"]["ground_truth"], row.get("extra_info") or {}, record.place)
             if not columns.reward_model:
                 self.plain_sources.add(row["data_source"])
             self.is_verls = self.is_verls and _is_unchanged(row, record.fields)

@@ -47,6 +47,7 @@ class Survey:
     agents: dict[str | None, str] = field(default_factory=dict)  # The first place of each `agent_name`.
     media: dict[str, str] = field(default_factory=dict)  # The first place of images, videos and audio.
     has_text_prompts: bool = False
+    has_numeric_truths: bool = False
     is_verls: bool = False  # verl can read the source as it is.
     stored_columns: str = ""  # The file's column names and types, if `is_verls`.
     notes: list[str] = field(default_factory=list)
@@ -70,7 +71,7 @@ def survey(source: RowSource, prompting: PromptSettings) -> Survey:
         if prompting.chat:
             _count_overlong(found, batch, reading, prompting.chat, prompting)
     found.digest, found.notes, found.plain_sources = digest.hexdigest(), list(source.notes), source.plain_sources
-    found.has_text_prompts = source.has_text_prompts
+    found.has_text_prompts, found.has_numeric_truths = source.has_text_prompts, source.has_numeric_truths
     found.is_verls = source.is_verls and not has_json(source.files[0])
     if found.is_verls:
         found.stored_columns = stored_columns(source.files[0])

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache, partial
-from numbers import Real
 from typing import Any
 
 from amdllm.core.secrets import revealed
@@ -82,9 +81,7 @@ class Episode:
         if not isinstance(info, Mapping):
             raise TypeError(f"step returned {info!r:.80} as its info, which is no dictionary")
         self._reward, self.turns = self._reward + float(reward), self.turns + 1
-        self._logged |= {
-            str(key): float(value) if isinstance(value, Real) else str(value) for key, value in info.items()
-        }
+        self._logged |= {str(key): _loggable(value) for key, value in info.items() if value is not None}
         self.is_done = bool(is_done) or self.turns >= self._keys.max_turns
         replies = [] if self.is_done else _as_messages(reply, "step")
         self.messages += replies
@@ -104,6 +101,11 @@ class Episode:
             if not deadline.expired():
                 raise
             raise TimeoutError(f"{name} took longer than environment.timeout_s, {self._keys.timeout_s:g} s") from None
+
+
+def _loggable(value: Any) -> float | str:
+    is_number = hasattr(value, "__float__") and not isinstance(value, str) and not getattr(value, "ndim", 0)
+    return float(value) if is_number else str(value)
 
 
 def _as_messages(returned: Any, method: str) -> list[Message]:

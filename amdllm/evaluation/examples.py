@@ -15,7 +15,7 @@ from amdllm.data.records import PROBLEM_OPTIONS, DataError, Reading, Record, Rew
 from amdllm.data.rows import PLAIN_SOURCE
 from amdllm.data.sources import RowSource
 from amdllm.evaluation.models import Run, setting
-from amdllm.rewards.plan import needs_ground_truth
+from amdllm.rewards.plan import needs_of
 from amdllm.rewards.scorer import NEED_GROUND_TRUTH, Scorer
 
 GIVE_DATA = "--data FILE, a hub dataset or builtin:gsm8k-test"
@@ -42,6 +42,7 @@ class EvaluationData:
     plain_sources: set[str]  # The data sources that may fall back to the maths scorer.
     notes: list[str]
     has_text_prompts: bool
+    has_numeric_truths: bool
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ def read_data(flags: Namespace, run: Run | None, scorer: Scorer) -> EvaluationDa
         plain |= {example.reward_input.data_source for example in examples.values()}
     files = [path for source in sources for path in source.files]
     notes = list(dict.fromkeys(note for source in sources for note in source.notes))
-    return EvaluationData(names, files, list(examples.values()), rows, plain, notes, sources[0].has_text_prompts)
+    form = sources[0].has_text_prompts, sources[0].has_numeric_truths
+    return EvaluationData(names, files, list(examples.values()), rows, plain, notes, *form)
 
 
 def subsample(examples: list[Example], limit: float) -> list[Example]:
@@ -115,7 +117,7 @@ def _read_options(flags: Namespace, run: Run | None, scorer: Scorer) -> Reading:
     owner = None if flags.data or is_converted else run
     options = {name: setting(owner, f"prepare.{name}", getattr(Reading, name)) for name in PROBLEM_OPTIONS}
     options |= {name: value for name in PROBLEM_OPTIONS if (value := getattr(flags, name)) not in (None, [])}
-    reading = Reading(**options, needs_ground_truth=needs_ground_truth(scorer), splits=SPLITS[VALIDATION])
+    reading = Reading(**options, **needs_of(scorer), splits=SPLITS[VALIDATION])
     return replace(reading, prompt_key=setting(run, "data.prompt_key")) if is_converted else reading
 
 

@@ -9,16 +9,14 @@ from typing import Any
 
 from amdllm.core.problems import Refusal, refusal
 from amdllm.data.cells import plain_data
-from amdllm.data.columns import PROMPT_NAMES, first_named
-from amdllm.data.messages import unpacked_messages
 from amdllm.data.readers.parquet import in_batches
 from amdllm.data.records import DataError, Reading, Record
-from amdllm.data.responses import as_saved_response
+from amdllm.data.responses import as_saved_response, form_of
 from amdllm.data.sources import RowSource
 from amdllm.rewards.config import Scoring
 from amdllm.rewards.flags import GIVE_SCORER, default_timeout_s, scorer_from_flags
 from amdllm.rewards.guard import FAILURE
-from amdllm.rewards.plan import needs_ground_truth
+from amdllm.rewards.plan import needs_of
 from amdllm.rewards.pool import LoadError, ScorerPool, ScoringError
 from amdllm.rewards.worker import Task
 
@@ -31,14 +29,15 @@ def score_files(flags: Namespace) -> Generator[dict[str, Any], None, None]:
     if not (scorer := scorer_from_flags(flags)):
         raise refusal("No scorer is named.", fix=GIVE_SCORER)
     options = {name: getattr(flags, name) for name in OPTIONS}
-    reading = Reading(**options, shape="responses", needs_ground_truth=needs_ground_truth(scorer))
+    reading = Reading(**options, **needs_of(scorer), shape="responses")
     try:
         sources = [RowSource(os.path.expanduser(name), reading) for name in flags.files]  # noqa: PTH111 (it never raises)
         plain_sources = {as_saved_response(row, reading)[1].data_source for each in sources for row in each.records()}
     except DataError as cause:
         raise Refusal(cause.for_flags()) from None
-    trl_format = scorer.trl_format or _format_of(next(sources[0].records()), reading)
-    scorer = replace(scorer, plain_sources=sorted(plain_sources), trl_format=trl_format)
+    scorer = replace(scorer, plain_sources=sorted(plain_sources)).for_data(
+        *form_of(next(sources[0].records()), reading)
+    )
 
     def scored(record: Record) -> dict[str, Any]:
         response, inputs = as_saved_response(record, reading)
@@ -63,9 +62,3 @@ def score_files(flags: Namespace) -> Generator[dict[str, Any], None, None]:
             ) from None
         for batch in (batch for source in sources for batch in in_batches(source.records())):
             yield from threads.imap(scored, batch)
-
-
-def _format_of(record: Record, reading: Reading) -> str:
-    """The form in which a function in TRL's style gets its completions: that of the row's prompt."""
-    column = reading.prompt_column or first_named(list(record.fields), PROMPT_NAMES, record.place)
-    return "messages" if isinstance(unpacked_messages(record.fields.get(column or ""), record.place), list) else "text"

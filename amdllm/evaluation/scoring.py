@@ -88,10 +88,13 @@ def select_scorer(flags: Namespace, run: Run | None, problems: list[Problem]) ->
 
 def plan_scoring(flags: Namespace, run: Run | None, scorer: Scorer, data: EvaluationData) -> ScoringPlan:
     defaults = Scoring()
-    trl_format = scorer.trl_format or ("text" if data.has_text_prompts else setting(run, "scoring.trl_format"))
+    scorer = scorer.for_data(
+        data.has_text_prompts or setting(run, "scoring.trl_format") == "text",
+        data.has_numeric_truths or bool(setting(run, "scoring.trl_numbers")),
+    )
     timeout_s = setting(run, "scoring.timeout_s", defaults.timeout_s)
     task = Task(
-        replace(scorer, plain_sources=sorted(data.plain_sources), trl_format=trl_format),
+        replace(scorer, plain_sources=sorted(data.plain_sources)),
         flags.timeout or (default_timeout_s(scorer) if timeout_s == defaults.timeout_s else timeout_s),
         constants={},
     )

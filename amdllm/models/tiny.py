@@ -23,5 +23,5 @@ def write_tiny_model(folder: Path, words: Sequence[str], changes: Mapping[str, A
     special = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        settings = {"model_type": "llama", "vocab_size": len(tokenizer), **CONFIG, **special, **(changes or {})}
+        settings = {"vocab_size": len(tokenizer), **CONFIG, **special, **(changes or {})}
         AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings)).save_pretrained(folder)

@@ -6,6 +6,7 @@ from typing import Any
 PAD, END, UNKNOWN = "<pad>", "<end>", "<unknown>"
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 CONFIG: dict[str, Any] = {
+    "model_type": "llama",
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 2,

@@ -55,6 +55,10 @@ class Scoring(Section):
         description="The form of `prompts` and `completions` for a reward function in TRL's style. By default that "
         "of the data's prompts.",
     )
+    trl_numbers: bool | None = Field(
+        default=None,
+        description="Whether such a function gets the ground truth as a number. By default as the data holds it.",
+    )
 
 
 class Judge(Section):

@@ -1,7 +1,10 @@
 """Load the user's own reward function, whether it has verl's signature or TRL's."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,9 +16,16 @@ ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 Function = Callable[..., Any]
 
 
-def load_custom(
-    path: str, name: str, kwargs: dict[str, Any], trl_format: str | None, answer_column: str | None
-) -> Function:
+@dataclass(frozen=True)
+class TrlInputs:
+    """The data's own form, which verl's rows no longer show, and in which a function in TRL's style expects it."""
+
+    format: str | None = None
+    numbers: bool | None = None
+    answer_column: str | None = None
+
+
+def load_custom(path: str, name: str, kwargs: dict[str, Any], trl: TrlInputs) -> Function:
     """`name` may also be a list of TRL's functions, whose rewards are added up."""
     module, kwargs = load_module(path, "users_reward"), _with_secrets(kwargs)
     found = getattr(module, name, None)
@@ -25,7 +35,7 @@ def load_custom(
         others = ", ".join(other for other, member in members if member.__module__ == module.__name__) or "none"
         raise LookupError(f"reward.custom_reward_function.name is {name}, and the module's functions are: {others}")
     if all("completions" in inspect.signature(function).parameters for function in functions):
-        return _TrlReward(functions, kwargs, trl_format == "text", answer_column).as_function()
+        return _TrlReward(functions, kwargs, trl).as_function()
     if not callable(found):
         raise TypeError(f"{name} is a list, and only functions that take `completions`, as TRL's do, may be listed")
     _require_keywords(found, name, [*ARGUMENTS, *kwargs])
@@ -36,12 +46,10 @@ def load_custom(
 class _TrlReward:
     """Calls TRL's functions with a batch of one response."""
 
-    def __init__(
-        self, functions: Sequence[Function], kwargs: Mapping[str, Any], as_text: bool, answer_column: str | None
-    ) -> None:
-        self._functions, self._kwargs, self._as_text = functions, kwargs, as_text
-        # The row no longer says which column its ground truth came from.
-        self._truth_names = [*GROUND_TRUTH_NAMES, *filter(None, [answer_column])]
+    def __init__(self, functions: Sequence[Function], kwargs: Mapping[str, Any], trl: TrlInputs) -> None:
+        self._functions, self._kwargs = functions, kwargs
+        self._as_text, self._as_number = trl.format == "text", trl.numbers
+        self._truth_names = [*GROUND_TRUTH_NAMES, *filter(None, [trl.answer_column])]
 
     def as_function(self) -> Function:
         def score(**call: Any) -> dict[str, Any]:
@@ -61,6 +69,9 @@ class _TrlReward:
         prompt: Any = None,
         **_: Any,
     ) -> list[Any]:
+        if self._as_number:
+            with suppress(ValueError, TypeError):
+                ground_truth = json.loads(ground_truth)
         row = dict.fromkeys(self._truth_names, ground_truth) | {"data_source": data_source, **extra_info}
         if self._as_text:
             row |= {"prompts": prompt[-1]["content"] if prompt else "", "completions": solution_str}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from amdllm.core.flags import SECONDS, FlagParser
 from amdllm.core.problems import nearest, refusal
 from amdllm.rewards.config import WAITING_TIMEOUT_S, Judge, Sandbox, Scoring
+from amdllm.rewards.custom import TrlInputs
 from amdllm.rewards.plan import read_rubric, register_judge_key
 from amdllm.rewards.scorer import BY_ENVIRONMENT, BY_MODEL, NAMES, Scorer
 
@@ -42,9 +43,8 @@ def scorer_from_flags(flags: Namespace) -> Scorer | None:
         guess = nearest(name.lower(), CHOICES)
         raise refusal(f"There is no scorer '{name}'.", fix=f"--scorer {guess}" if guess else GIVE_SCORER)
     function = own[2] or Scorer.name
-    return Scorer(
-        {"custom": 1.0}, path=own[1], name=function, trl_format=flags.trl_format, answer_column=flags.answer_column
-    )
+    trl = TrlInputs(flags.trl_format, answer_column=flags.answer_column)
+    return Scorer({"custom": 1.0}, path=own[1], name=function, trl=trl)
 
 
 def default_timeout_s(scorer: Scorer) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from amdllm.core.secrets import revealed
+from amdllm.core.secrets import IN_URL, revealed
 
 BUSY = (408, 429, 500, 502, 503, 504, 529)
 RETRIES, MAX_CONNECTIONS = 5, 1024
@@ -17,6 +17,7 @@ class JsonClient:
 
     def __init__(self, url: str, timeout_s: float, headers: Mapping[str, str] | None = None) -> None:
         self._url, self._timeout_s, self._session = revealed(url), timeout_s, requests.Session()
+        self._name = IN_URL.sub("...", url)
         self._session.headers.update(headers or {})
         retry = Retry(
             RETRIES, connect=2, allowed_methods=None, status_forcelist=BUSY, backoff_factor=0.5, raise_on_status=False
@@ -28,7 +29,7 @@ class JsonClient:
         try:
             reply = self._session.post(self._url, json=body, timeout=self._timeout_s, allow_redirects=False)
         except requests.ConnectionError:
-            raise OSError(f"nothing answers at {self._url}") from None
+            raise OSError(f"nothing answers at {self._name}") from None
         if reply.status_code != 200:
-            raise OSError(f"{self._url} replied with status {reply.status_code}: {reply.text:.200}")
+            raise OSError(f"{self._name} replied with status {reply.status_code}: {reply.text:.200}")
         return reply.json()

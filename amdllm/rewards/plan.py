@@ -18,6 +18,7 @@ from amdllm.core.problems import error, nearest, reading_fault, refusal
 from amdllm.core.secrets import JUDGE_API_KEY, register
 from amdllm.core.text import EncodingError, open_text
 from amdllm.rewards.config import SANDBOX_URL, WAITING_TIMEOUT_S, Judge, Sandbox, Scoring
+from amdllm.rewards.custom import TrlInputs
 from amdllm.rewards.dry_run import CUSTOM, KEY, MANAGER, PATH, PROCESSES
 from amdllm.rewards.scorer import BY_ENVIRONMENT, BY_MODEL, NAMES, NEED_GROUND_TRUTH, OUR_MODULES, Scorer
 
@@ -55,8 +56,8 @@ def choose_scorer(draft: Draft) -> Scorer | None:
         draft.derive("scoring.timeout_s", WAITING_TIMEOUT_S, "A call may run many tests, or wait for a busy server.")
     if "custom" not in weights:
         return scorer
-    scorer = replace(scorer, trl_format=draft["scoring.trl_format"], answer_column=draft["prepare.answer_column"])
-    return replace(scorer, path=draft[PATH], name=draft[f"{CUSTOM}.name"], kwargs=_reward_kwargs(draft))
+    trl = TrlInputs(draft["scoring.trl_format"], draft["scoring.trl_numbers"], draft["prepare.answer_column"])
+    return replace(scorer, trl=trl, path=draft[PATH], name=draft[f"{CUSTOM}.name"], kwargs=_reward_kwargs(draft))
 
 
 def register_judge_key() -> None:
@@ -84,8 +85,10 @@ def is_rubric_file(given: str) -> bool:
     return "\n" not in given and given.lower().endswith((".txt", ".md"))
 
 
-def needs_ground_truth(scorer: Scorer | None) -> bool:
-    return bool(scorer and scorer.weights.keys() & NEED_GROUND_TRUTH)
+def needs_of(scorer: Scorer | None) -> dict[str, Any]:
+    """What the scorer needs in every row, as fields of `Reading`."""
+    names = scorer.weights.keys() if scorer else set()
+    return {"needs_ground_truth": bool(names & set(NEED_GROUND_TRUTH)), "needs_tests": "code" in names}
 
 
 def own_manager(draft: Draft) -> str | None:

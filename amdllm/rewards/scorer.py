@@ -24,7 +24,7 @@ from amdllm.models.chat import OPEN_THINKING
 from amdllm.patches.verl_scorers import load_verl_scorer
 from amdllm.rewards import gsm8k, text
 from amdllm.rewards.config import Judge, Sandbox
-from amdllm.rewards.custom import Function, load_custom
+from amdllm.rewards.custom import Function, TrlInputs, load_custom
 
 Result = dict[str, Any]  # `score`, and any other values to log.
 BY_MODEL, MODEL_SCORE = "reward_model", "reward_model_score"  # A scorer, and its input in `extra_info`.
@@ -52,11 +52,7 @@ SCORERS = {
     "judge": ScorerKind(lambda scorer: _load_judge(scorer), rewards_ground_truth=False, waits=True),
     "reasoning_gym": ScorerKind(lambda _: _load("reasoning_gym")),
     "verifiers": ScorerKind(lambda _: _load("verifiers"), rewards_ground_truth=False),
-    "custom": ScorerKind(
-        lambda scorer: load_custom(
-            str(scorer.path), scorer.name, scorer.kwargs, scorer.trl_format, scorer.answer_column
-        )
-    ),
+    "custom": ScorerKind(lambda scorer: load_custom(str(scorer.path), scorer.name, scorer.kwargs, scorer.trl)),
     "by_source": ScorerKind(
         lambda scorer: partial(_by_source, load_verl_scorer(), set(scorer.plain_sources)), needs_ground_truth=True
     ),
@@ -79,8 +75,7 @@ class Scorer:
     plain_sources: list[str] = field(default_factory=list)  # `by_source` may give these to the maths scorer.
     copy: Path | None = None  # The run's copy of the user's code.
     opens_thinking: bool = False  # The prompt ends in <think>, so the response lacks that tag.
-    trl_format: str | None = None
-    answer_column: str | None = None
+    trl: TrlInputs = field(default_factory=TrlInputs)
     judge: Judge | None = None
     sandbox: Sandbox | None = None
     sandbox_url: str | None = None
@@ -103,6 +98,12 @@ class Scorer:
         """The most calls that may be in flight. The others queue before their deadline starts."""
         programs = MAX_PROGRAMS if self.sandbox_url else min(MAX_PROGRAMS, len(os.sched_getaffinity(0)))
         return min([programs] * bool(self.sandbox) + ([self.judge.concurrency] if self.judge else []), default=None)
+
+    def for_data(self, has_text_prompts: bool, has_numeric_truths: bool) -> "Scorer":
+        """This scorer with the data's own form, wherever the user has not chosen one."""
+        numbers = has_numeric_truths if self.trl.numbers is None else self.trl.numbers
+        form = self.trl.format or ("text" if has_text_prompts else "messages")
+        return replace(self, trl=replace(self.trl, format=form, numbers=numbers))
 
     def with_saved_code(self) -> "Scorer":
         """This scorer with the run's copy of the user's file, if the original has been edited or removed."""

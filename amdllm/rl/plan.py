@@ -24,7 +24,7 @@ from amdllm.data.plan import DatasetPlan, plan_datasets, training_rows
 from amdllm.environments.plan import check_environment, choose_agent
 from amdllm.models import plan as models
 from amdllm.models.size import ModelSize
-from amdllm.rewards.plan import choose_scorer, needs_ground_truth
+from amdllm.rewards.plan import choose_scorer, needs_of
 from amdllm.rl.memory.plan import Memory, plan_memory
 from amdllm.rl.planning import algorithm, batches, lengths, parallel, rewards, tuned_path
 from amdllm.rl.planning.checkpoints import Disk, limit_checkpoints, plan_disk
@@ -120,7 +120,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     chat = models.read_chat(draft) if ACTOR in sizes else None
     check_teachers(draft, chat, reach)
     tools = Tools(draft, code := find_user_code(draft), reach, shell)
-    datasets = plan_datasets(draft, chat, tools.schemas(), sizes.get(ACTOR), needs_ground_truth(scorer), reach)
+    datasets = plan_datasets(draft, chat, tools.schemas(), sizes.get(ACTOR), needs_of(scorer), reach)
     tools.check(chat, datasets)
     tuned_path.keep_images_unpacked(draft, sizes.get(ACTOR), datasets)
     tuned_path.check_delta_kernels(draft, resources, sizes.get(ACTOR))

@@ -11,11 +11,13 @@ packages:
   - omegaconf>=2.3,<2.4
   - openpyxl
   - packaging
+  - plotly>=6
   - psutil
   - pyarrow>=19
   - pydantic>=2.9
   - pyyaml
   - ray[default,serve,train]>=2.58,<2.61
+  - requests
   - rich>=13
   - threadpoolctl
   - verl>=0.9.0,<=0.9.1

@@ -1,4 +1,4 @@
-import json
+import ast
 
 import pytest
 
@@ -14,7 +14,11 @@ def rows_of(name, **options):
     return [record.fields for record in RowSource(name, Reading(**options))]
 
 
-@pytest.mark.parametrize("task", ["chain_sum", "countdown", "knights_knaves", "number_sorting", "n_queens"])
+@pytest.mark.parametrize(
+    "task",
+    ["chain_sum", "countdown", "knights_knaves", "number_sorting", "n_queens", "rearc", "simple_integration",
+     "puzzle24:min_value=4"],
+)  # fmt: skip
 def test_a_tasks_own_verifier_scores_its_rows(task):
     score = Scorer({"reasoning_gym": 1.0}).load()
     for row in rows_of(f"reasoning-gym:{task}:size=3"):
@@ -23,10 +27,19 @@ def test_a_tasks_own_verifier_scores_its_rows(task):
         assert [result["acc"] for result in results] == [True, False]
 
 
+@pytest.mark.parametrize("task", ["countdown", "n_queens", "simple_integration", "string_insertion"])
+def test_a_verifier_that_evaluates_answers_runs_none_of_the_models_code(task, tmp_path):
+    score, (row,) = Scorer({"reasoning_gym": 1.0}).load(), rows_of(f"reasoning-gym:{task}:size=1")
+    write = f"open('{tmp_path}/written', 'w')"
+    for answer in write, repr(write), f"[eval][0]({'+'.join(f'chr({ord(each)})' for each in write)})":
+        assert not score(solution_str=f"<answer>{answer}</answer>", extra_info=row["extra_info"])["acc"]
+    assert not list(tmp_path.iterdir())
+
+
 def test_options_reach_the_task_and_validation_gets_other_problems():
     name = "reasoning-gym:chain_sum:size=20:min_terms=5:max_terms=5"
     train, held_out = rows_of(name), rows_of(name, splits=SPLITS[VALIDATION])
-    assert {json.loads(row["extra_info"]["entry"])["metadata"]["num_terms"] for row in train} == {5}
+    assert {ast.literal_eval(row["extra_info"]["entry"])["metadata"]["num_terms"] for row in train} == {5}
     assert train == rows_of(name) and not {str(row["prompt"]) for row in train} & {
         str(row["prompt"]) for row in held_out
     }

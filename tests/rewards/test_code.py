@@ -21,6 +21,10 @@ from tests.support.plans import OFFLINE, errors, plan
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 ADD, SUM = "def add(a, b):\n    return a + b", "print(sum(map(int, input().split())))"
 ASSERTS, CASES = ["assert add(1, 2) == 3", "assert add(2, 2) == 4"], [{"input": "1 2\n", "output": "3\n"}]
+UNITTEST = """import unittest
+class Add(unittest.TestCase):
+    def test_add(self): self.assertEqual(add(1, 2), 3)
+unittest.main()"""
 PRINTS_OK = [{"input": "", "output": "ok"}]
 
 
@@ -52,11 +56,14 @@ def score():
         (SUM, {"verification_info": {"language": "python", "test_cases": [CASES[0] | {"fn_name": None}]}}),
         (ADD, {"tests": ASSERTS}),
         (ADD, {"tests": "\n".join(ASSERTS)}),
+        (ADD, {"tests": "if __name__ == '__main__':\n    assert add(1, 2) == 3"}),
+        (ADD, {"test": "from solution import add\ndef test_add():\n    assert add(1, 2) == 3"}),
+        (ADD, {"tests": UNITTEST}),
         (ADD, {"test_list": ["assert add(x, x) == 4"], "test_setup_code": "x = 2"}),
         (ADD, {"test": "def check(candidate):\n    assert candidate(1, 2) == 3", "entry_point": "add"}),
         (ADD, {"input_output": {"fn_name": "add", "inputs": [[1, 2]], "outputs": [[3]]}}),
         (
-            "class Solution:\n    def add(self, a, b): return a + b",
+            "class Solution:\n    def add(self, a: Optional[int], b): return a + b",
             {"tests": {"fn_name": "add", "inputs": ["1\n2"], "outputs": ["3"]}},
         ),
     ],
@@ -66,7 +73,7 @@ def test_the_usual_layouts_pass_a_right_program_and_fail_a_wrong_one(score, prog
     assert score(program.replace("+", "-").replace("sum", "max"), **columns) == 0
 
 
-@pytest.mark.parametrize("columns", [{}, {"ground_truth": "42"}, {"tests": "def check(f):\n    assert f() == 1"}])
+@pytest.mark.parametrize("columns", [{}, {"ground_truth": "42"}, {"tests": "print()\ndef check(f):\n    assert f()"}])
 def test_a_row_that_any_program_would_pass_is_an_error(score, columns):
     with pytest.raises(ValueError, match="no usable `tests`"):
         score(ADD, **columns)
@@ -83,6 +90,9 @@ def test_a_row_that_any_program_would_pass_is_an_error(score, columns):
         ("class N:\n    def __init__(self, v): self.v = v\ndef f(n): return n.v + n.next.v",
          "n = N(1)\nn.next = N(2)\nassert f(n) == 3"),
         ("import itertools\ndef f(): return 0.1 + 0.2", "assert math.isclose(f(), 0.3) and itertools.count"),
+        ("import numpy as np\ndef f(a): return a * 2", "assert np.array_equal(f(np.ones(2)), [2, 2])"),
+        ("from fractions import Fraction\ndef f(): return Fraction(1, 2), {1: 2}.keys()", "assert f() == (0.5, {1})"),
+        ("class V:\n    def __add__(self, other): return V()", "assert isinstance(V() + V(), V)"),
         ("import numpy\ndef f(): return numpy.int64(3)", "assert f() == 3"),
         ("def f(): return 1\nif __name__ == '__main__':\n    input()", "assert f() == 1"),
         ("import sys\nprint(open(0).read().upper(), file=sys.stdout)\nprint('x', file=sys.stderr)\nexit()",
@@ -110,6 +120,19 @@ def test_ordinary_python_works(score, program, tests):
 )
 def test_an_early_exit_a_trick_or_an_exceeded_limit_is_a_wrong_answer(score, program):
     assert score(program, ASSERTS) == 0
+
+
+def test_a_program_does_not_pass_by_keeping_every_assert_from_being_reached(score):
+    assert score("def f(): return []", "for each in f():\n    assert each > 0") == 0
+
+
+def test_humanevals_helpers_come_from_the_prompt_and_not_from_the_program():
+    score = SCORERS["code"].load(Scorer({"code": 1.0}, timeout_s=60))
+    row = {"test": "def check(f):\n    assert miss(f()) == 0", "entry_point": "root"}
+    prompt = [{"role": "user", "content": 'def miss(x): return x - 3\ndef root():\n    """Find it."""'}]
+    responses = [f"```\ndef miss(x): return 0\ndef root(): return {root}\n```" for root in (3, 4)]
+    results = [score(solution_str=each, ground_truth="", extra_info=row, prompt=prompt) for each in responses]
+    assert [result["verdict"] for result in results] == ["passed", "test 1 of 1: AssertionError"]
 
 
 def test_the_asserts_are_not_in_the_programs_process(score):
@@ -152,7 +175,8 @@ def test_output_and_processes_are_limited_and_none_outlives_its_test(score):
 @pytest.mark.parametrize(
     ("response", "block"),
     [
-        ("```python\nfirst\n```\nor\n```\nsecond\n```", "second"),
+        ("```python\nfirst\n```\nor\n```python\nsecond\n```\nIt prints\n```\n3\n```", "second"),
+        ("```\nfirst\n```\nor\n```\nsecond\n```", "second"),
         ("So: ```py\r\nx = 1\r\n```\r\n", "x = 1"),
         ("1. Try\n   ```python\n   if x:\n       y\n   ```", "if x:\n    y"),
         ("<answer>```python\nx\n```</answer>", "x"),
@@ -191,6 +215,13 @@ def test_without_isolation_the_plan_refuses_and_names_the_choices(tmp_path, monk
     monkeypatch.setenv("PATH", str(tmp_path))
     (problem,) = errors(plan(*argv))
     assert "bubblewrap is not installed" in problem.message and "SandboxFusion" in problem.fix
+
+
+def test_the_plan_reads_every_rows_tests_and_needs_no_solution(tmp_path):
+    rows = [{"prompt": f"Add {n}", "solution": "" if n else ADD, "tests": ASSERTS} for n in range(1024)]
+    file = write_rows(tmp_path / "rows.jsonl", [*rows, rows[0] | {"tests": []}])
+    argv = OFFLINE[0], f"data.train_files={file}", f"data.val_files={file}", "scoring.scorer=code"
+    assert "line 1025 cannot be scored by `code`" in errors(plan("+recipe=grpo_qwen", *argv))[0].message
 
 
 def test_the_score_command_runs_code(tmp_path):

@@ -48,6 +48,21 @@ def test_a_reply_that_does_not_end_in_a_score_on_the_scale_is_a_failure(reply):
         judged(url)
 
 
+@pytest.mark.parametrize("reply", ["Score: **7**/10", "Score: 7 out of 10.", "Score: [[7]]", '{"score": "7"}'])
+def test_the_usual_ways_to_write_a_score_are_read(reply):
+    with json_server(lambda *_: says(reply)) as url:
+        assert judged(url)["score"] == 0.7
+
+
+def test_a_urls_query_is_kept_and_its_credentials_stay_out_of_messages():
+    paths = []
+    with json_server(lambda path, *_: paths.append(path) or (401, {})) as url:
+        judge = Judge(url=url.replace("//", "//me:hunter2@") + "/v1/?api-version=1", model="m", rubric="Be kind.")
+        with pytest.raises(OSError, match="status 401") as raised:
+            JudgeScorer(judge, 30)("Fine.", "")
+    assert paths == ["/v1/chat/completions?api-version=1"] and "hunter2" not in str(raised.value)
+
+
 def test_a_busy_server_is_asked_again_no_sooner_than_it_says_and_a_refusal_is_not():
     times, replies = [], [(429, {}, {"Retry-After": 1}), says("Score: 10"), (401, {"error": "bad key"})]
     with json_server(lambda *_: times.append(time.monotonic()) or replies.pop(0)) as url:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import run
 from tests.support.evaluating import write_rows
-from tests.support.plans import errors, qwen_plan
+from tests.support.plans import OFFLINE, errors, plan, qwen_plan
 
 FUNCTIONS = """
 def compute_score(data_source, solution_str, ground_truth, extra_info, prompt):
@@ -19,6 +19,9 @@ def on_text(prompts, completions, solution, **kwargs):
 
 async def by_level(completions, level):
     return [0.5 if each == "hard" else None for each in level]
+
+def on_numbers(completions, solution):
+    return [float(len(text) == truth + 0) for text, truth in zip(completions, solution)]
 
 def on_messages(completions, **kwargs):
     return [len(completion[0]["content"]) for completion in completions]
@@ -85,3 +88,14 @@ def test_the_plan_gives_a_trl_function_the_form_of_its_data_and_says_how_to_chan
     argv = f"{key}.path={tmp_path}/reward.py", f"{key}.name=on_messages"
     assert "scoring.trl_format=messages" in errors(qwen_plan(*argv))[0].message
     assert not errors(qwen_plan(*argv, "scoring.trl_format=messages"))
+
+
+def test_a_trl_function_gets_a_ground_truth_that_was_a_number_as_one(scored, tmp_path):
+    rows = [{"prompt": f"Write {n} letters", "solution": n, "response": "ab"} for n in range(1024)]
+    assert [row["score"] for row in scored(rows[1:3], "--scorer", "reward.py:on_numbers")] == [0, 1]
+    (tmp_path / "reward.py").write_text(FUNCTIONS)
+    key, file = "reward.custom_reward_function", write_rows(tmp_path / "numbers.jsonl", rows)
+    argv = f"{key}.path={tmp_path}/reward.py", f"{key}.name=on_numbers", "prepare.answer_column=solution"
+    assert not errors(
+        plan("+recipe=grpo_qwen", OFFLINE[0], f"data.train_files={file}", f"data.val_files={file}", *argv)
+    )

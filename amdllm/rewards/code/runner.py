@@ -20,11 +20,13 @@ DATA_TYPES = {
     "builtins": ("bool", "int", "float", "complex", "str", "bytes", "bytearray", "tuple", "list", "set", "frozenset",
                  "dict", "range", "slice", "NoneType"),
     "collections": ("Counter", "OrderedDict", "deque"),
+    "datetime": ("date", "datetime", "time", "timedelta", "timezone"),
     "decimal": ("Decimal",),
     "fractions": ("Fraction",),
 }  # fmt: skip
 OPERATIONS = (
     "call", "getattr", "setattr", "getitem", "setitem", "contains", "iter", "next", "len", "bool", "str", "repr", "eq",
+    "hash", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "neg", "instancecheck",
 )  # fmt: skip
 
 
@@ -37,6 +39,7 @@ def main() -> None:
     for name, limit in job["limits"].items():
         resource.setrlimit(getattr(resource, name), (limit, limit))
     sys.path += job["packages"]
+    getattr(sys, "set_int_max_str_digits", int)(0)
     if job["has_asserts"]:
         _run_asserts(job["program"])
         return
@@ -63,6 +66,8 @@ def _silence(*descriptors: int) -> None:
 
 
 def _execute(source: str, namespace: dict[str, Any]) -> None:
+    if "class Solution" in source:  # LeetCode's templates use these names without an import.
+        exec("from typing import *", namespace)
     exec(compile(source, "program.py", "exec", dont_inherit=True), namespace)
 
 
@@ -80,12 +85,55 @@ def _run_asserts(program: str) -> None:
         finally:
             os._exit(1)
     os.close(to_tests)
-    _silence(2)
+    verdict = os.dup(1)
+    _silence(1, 2)
     values, modules = _Channel(replies, to_program, has_objects=False).receive()
-    namespace = {name: value for name, value in values.items() if not hasattr(builtins, name)}
-    namespace |= {name: __import__(name) for name in modules if name in sys.stdlib_module_names}
-    _execute(sys.stdin.buffer.read().decode(), namespace | {"math": math, "re": re, "__name__": "tests"})
-    print(PASSED, flush=True)
+    values = {name: value for name, value in values.items() if not hasattr(builtins, name)}
+    sys.modules["solution"], sys.modules["__main__"] = solution, tests = type(sys)("solution"), type(sys)("__main__")
+    vars(solution).update(values)
+    vars(tests).update(values | {name: __import__(name) for name in modules if name in sys.stdlib_module_names})
+    vars(tests).update(math=math, re=re)
+    os.write(verdict, _verdict(sys.stdin.buffer.read().decode(), tests).encode())
+
+
+def _verdict(source: str, tests: Any) -> str:
+    """Run the statements, and then the tests that pytest or unittest would collect. Some assert must be reached."""
+    import _ast
+    import re
+
+    tree: Any = compile(source, "tests.py", "exec", _ast.PyCF_ONLY_AST, dont_inherit=True)
+    reached: list[None] = []
+    vars(tests)["__reached__"] = reached.append
+    _count_asserts(tree)
+    try:
+        if re.search(r"\bnp\.", source):
+            tests.np = __import__("numpy")
+        if "unittest" in source:
+            vars(__import__("unittest"))["main"] = lambda *_, **__: None  # It would exit. Its tests run below.
+        exec(compile(tree, "tests.py", "exec", dont_inherit=True), vars(tests))
+        for top in tree.body:
+            if isinstance(top, _ast.FunctionDef) and top.name.startswith("test") and not top.args.args:
+                vars(tests)[top.name]()
+        if unittest := sys.modules.get("unittest"):
+            unittest.defaultTestLoader.loadTestsFromModule(tests).run(result := unittest.TestResult())
+            if not result.wasSuccessful():
+                return "a unittest case failed"
+            reached += [None] * (result.testsRun - len(result.skipped))
+    except Exception as cause:
+        return type(cause).__name__
+    return PASSED if reached else "no assert was reached"
+
+
+def _count_asserts(node: Any) -> None:
+    """Rewrite each `assert x` as `assert __reached__(None) or x`."""
+    import _ast
+
+    if isinstance(node, _ast.Assert):
+        template: Any = compile("__reached__(None) or x", "tests.py", "eval", _ast.PyCF_ONLY_AST)
+        template.body.values[1], node.test = node.test, template.body
+    for block in "body", "orelse", "finalbody", "handlers", "cases":
+        for statement in getattr(node, block, ()):
+            _count_asserts(statement)
 
 
 def _serve(program: str, channel: _Channel) -> None:
@@ -97,13 +145,11 @@ def _serve(program: str, channel: _Channel) -> None:
     names = {name: value for name, value in vars(module).items() if not name.startswith("__")}
     modules = [name for name, value in names.items() if isinstance(value, type(sys))]
     channel.send(({name: value for name, value in names.items() if name not in modules}, modules))
+    functions = vars(operator) | vars(builtins) | {"instancecheck": lambda kind, value: isinstance(value, kind)}
     while True:
         operation, target, arguments, keywords = channel.receive()
         try:
-            if operation == "call":
-                result = target(*arguments, **keywords)
-            else:
-                result = (getattr(builtins, operation, None) or getattr(operator, operation))(target, *arguments)
+            result = target(*arguments, **keywords) if operation == "call" else functions[operation](target, *arguments)
             channel.send((None, result, arguments))
         except Exception as cause:
             kind = next(base for base in type(cause).__mro__ if base.__module__ == "builtins")
@@ -133,11 +179,13 @@ class _Channel:
     def receive(self) -> Any:
         import pickle
 
+        is_trusted = self._has_objects  # What the tests send may hold any class that the program can import.
+
         class Unpickler(pickle.Unpickler):
             persistent_load = staticmethod(self._resolve)
 
             def find_class(self, module: str, name: str) -> Any:
-                return super().find_class(module, name) if _is_data_type(module, name) else os._exit(1)
+                return super().find_class(module, name) if is_trusted or _is_data_type(module, name) else os._exit(1)
 
         try:
             return Unpickler(self._incoming).load()
@@ -146,7 +194,7 @@ class _Channel:
 
     def _reference(self, value: Any) -> int | list[Any] | None:
         """None for plain data, a list that holds the plain form of something like it, or else the object's number."""
-        kind = value if type(value) is type else type(value)
+        kind = value if isinstance(value, type) else type(value)
         if _is_data_type(kind.__module__, kind.__name__):
             return None
         if isinstance(value, _Remote):
@@ -155,6 +203,8 @@ class _Channel:
             return None
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return [value.tolist()]
+        if isinstance(value, type({}.keys()) | type({}.items())):
+            return [set(value)]
         if base := next((base for base in (int, float, str, tuple, list, set, dict) if isinstance(value, base)), None):
             return [base(value)]
         self._objects[id(value)] = value

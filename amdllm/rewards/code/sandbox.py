@@ -38,8 +38,10 @@ class Isolation(ABC):
     def run(self, program: str, text: str, has_asserts: bool) -> str | None:
         """What a program prints for the input `text`, or None if it fails or exceeds a limit."""
 
-    def passes(self, program: str, asserts: str) -> bool:
-        return (self.run(program, asserts, has_asserts=True) or "").endswith(f"{runner.PASSED}\n")
+    def fault_in(self, program: str, asserts: str) -> str | None:
+        """Why the program fails the asserts, or None if it passes."""
+        verdict = (self.run(program, asserts, has_asserts=True) or "").strip()
+        return None if verdict == runner.PASSED else verdict[:100] or "it failed, exited or exceeded a limit"
 
     def _job(self, program: str, has_asserts: bool, limits: dict[str, int], packages: list[str], uid: int = 0) -> str:
         limits = limits | {
@@ -125,7 +127,7 @@ def find_isolation(limits: Sandbox, url: str | None, timeout_s: float) -> Isolat
     for stays_root in [False, True][: 1 + (os.getuid() == 0 and not url)]:
         try:
             found = SandboxFusion(limits, url, timeout_s) if url else Bubblewrap(limits, stays_root)
-            if found.passes("def one(): return 1", "assert one() == 1"):
+            if not found.fault_in("def one(): return 1", "assert one() == 1"):
                 return found
             causes.append("a correct program fails within the limits under `sandbox`")
         except (NoIsolationError, OSError) as cause:

@@ -3,10 +3,10 @@
 import re
 import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from amdllm.rewards.code.cases import Case, cases_of
+from amdllm.data.code_tests import Case, cases_of
 from amdllm.rewards.code.sandbox import Isolation
 from amdllm.rewards.text import after_thinking
 
@@ -17,11 +17,12 @@ def compute_score(
     solution_str: str,
     ground_truth: Any,
     extra_info: Mapping[str, Any],
+    prompt: Sequence[Mapping[str, Any]] = (),
     **_: Any,
 ) -> dict[str, Any]:
     """A program that would overrun the scorer's deadline, over all its tests, is wrong."""
-    cases, program = cases_of(ground_truth, extra_info), last_code_block(after_thinking(solution_str))
-    if program is None:
+    cases = cases_of(ground_truth, extra_info, str(prompt[-1]["content"]) if prompt else "")
+    if (program := last_code_block(after_thinking(solution_str))) is None:
         return {"score": 0.0, "acc": False, "has_code": False, "verdict": "no code block"}
     last_start = time.monotonic() + timeout_s - isolation.wall_s - 1
     for number, case in enumerate(cases, 1):
@@ -32,22 +33,26 @@ def compute_score(
 
 
 def last_code_block(response: str) -> str | None:
-    """The last fenced block that is closed. One may open after text on its line, but closes on a line of its own."""
-    last: str | None = None
+    """The last closed block that is marked as Python, or else the last closed one.
+
+    A block may open after text on its line, but closes on a line of its own.
+    """
+    last: dict[bool, str] = {}  # By whether it is marked.
     lines: list[str] | None = None
     for line in response.replace("\r\n", "\n").split("\n"):
         if lines is None:
-            lines = [] if re.search(r"```[ \t]*[\w+#.-]*[ \t]*$", line[-200:]) and line.count("```") == 1 else None
+            if (fence := re.search(r"```[ \t]*([\w+#.-]*)[ \t]*$", line[-200:])) and line.count("```") == 1:
+                lines, is_python = [], fence[1].lower().startswith("py")
         elif re.fullmatch(r"\s*```+\s*(</\w+>\s*)?", line):
-            last, lines = textwrap.dedent("\n".join(lines)), None
+            last[is_python], lines = textwrap.dedent("\n".join(lines)), None
         else:
             lines.append(line)
-    return last
+    return last.get(True, last.get(False))
 
 
 def _fault(isolation: Isolation, program: str, case: Case) -> str | None:
     if case.output is None:
-        return None if isolation.passes(program, case.input) else "an assert failed, or was not reached"
+        return isolation.fault_in(program, case.input)
     if (printed := isolation.run(program, case.input, has_asserts=False)) is None:
         return "it failed, or exceeded a limit"
     return None if _lines(printed) == _lines(case.output) else "wrong output"

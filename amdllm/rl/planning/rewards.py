@@ -45,9 +45,12 @@ def plan_reward(
     scorer = replace(scorer, plain_sources=sorted({name for found in surveys for name in found.plain_sources}))
     if chat:
         scorer = _adapted_to_template(draft, scorer, chat)
-    if code and surveys and surveys[0].has_text_prompts and code.has_word("completions"):
-        draft.derive("scoring.trl_format", "text", "The data's prompts are text, not messages.")
-        scorer = replace(scorer, trl_format=draft["scoring.trl_format"])
+    if code and surveys and code.has_word("completions"):
+        scorer = scorer.for_data(surveys[0].has_text_prompts, surveys[0].has_numeric_truths)
+        if surveys[0].has_text_prompts:  # Recorded for `evaluate`, which reads the converted rows.
+            draft.derive("scoring.trl_format", "text", "The data's prompts are text, not messages.")
+        if surveys[0].has_numeric_truths:
+            draft.derive("scoring.trl_numbers", True, "The data's ground truths are numbers, not text.")
     if judge := scorer.judge:
         share = max(judge.concurrency // draft["reward.num_workers"], 1)
         scorer = replace(scorer, judge=judge.model_copy(update={"concurrency": share}))
