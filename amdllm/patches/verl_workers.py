@@ -62,7 +62,7 @@ ENGINE_OVERRIDES = (
     declare(
         f"{ENGINE}.forward_backward_batch",
         "The tuned path chooses the micro-batches and the rotary kernel around it.",
-        speeds_up=["fused_layers", "shared_prompts", "skip_zero_gradients", "reuse_log_probs"],
+        speeds_up=["fused_layers", "fused_experts", "shared_prompts", "skip_zero_gradients", "reuse_log_probs"],
     ),
     declare(
         f"{ENGINE}.prepare_model_inputs",

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from amdllm.core.problems import RunFailure
-from amdllm.evaluation.engines import Generation, SamplingRequest, generate
+from amdllm.evaluation.engines import Generation, SamplingRequest, open_engine
 from tests.support.evaluating import demo_run, planned
 from tests.support.plans import node
 from tests.support.serving import needs_vllm, weightless_env
@@ -29,13 +29,15 @@ def respond(monkeypatch, tmp_path):
         plan = planned(demo_run(), "--no-base", *argv, on=node("cuda", gpus=2, versions={"transformers": "5.10"}))
         [model], earlier = plan.models.values(), psutil.Process().children(recursive=True)
         requests = [
-            SamplingRequest(model.prompts[example.key], seed)
-            for example in plan.examples
+            SamplingRequest(model.prompts[example.key], seed, plan.sampling.max_tokens, group)
+            for group, example in enumerate(plan.examples)
             for seed in plan.sampling.seeds(example)
         ]
         try:
             model = replace(model, folder=folder or model.folder)
-            return generate(model, requests, plan.sampling, plan.machine, run.counts.append)
+            context = max(len(request.prompt) + request.max_tokens for request in requests)
+            with open_engine(model, plan.sampling, plan.machine, len(requests), context) as generate:
+                return generate(requests, run.counts.append)
         finally:
             assert set(psutil.Process().children(recursive=True)) <= set(earlier)
 

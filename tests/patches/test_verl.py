@@ -39,7 +39,7 @@ def test_a_replicas_handle_and_address():
 def test_the_critics_loader():
     assert '"flash_attention_2"' in inspect.getsource(model.load_valuehead_model)
     parameters = list(inspect.signature(model.load_valuehead_model).parameters)
-    with verl_workers.attention_implementation(LlamaConfig(), "sdpa"):
+    with verl_workers.attention_implementation(LlamaConfig(), "sdpa", keeps_layers=False):
         assert list(inspect.signature(model.load_valuehead_model).parameters) == parameters
 
 

@@ -63,7 +63,11 @@ def speed_warnings(planned):
         ("vllm", "0.28.0", {"quick_start", "quick_steps"}),
         ("ray", "2.70.0", {"quick_start"}),
         ("transfer_queue", "0.2.0", {"quick_steps"}),
-        ("transformers", "6.0.0", {"fused_head", "fused_layers", "shared_prompts", "quick_steps"}),
+        (
+            "transformers",
+            "6.0.0",
+            {"packed_attention", "fused_head", "fused_layers", "fused_experts", "shared_prompts", "quick_steps"},
+        ),
     ],
 )
 def test_an_untested_version_turns_off_its_speed_patches_with_one_warning(package, version, off):
