@@ -59,9 +59,9 @@ install-clients: .venv-clients/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-clients --requirement $<
 	touch $@
 
-install-peers: .venv-peers/verifiers/installed .venv-peers/openenv/installed
+install-peers: .venv-peers/verifiers/installed .venv-peers/openenv/installed .venv-peers/fla/installed
 
-# Laid over .venv for the tests against TRL, verifiers and OpenEnv.
+# Laid over .venv for the tests against TRL, verifiers, OpenEnv and flash-linear-attention.
 .venv-peers/%/installed: tests/peers/%.txt | $(INSTALLED)
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
@@ -113,6 +113,7 @@ test-sky: install-sky
 test-peers: install-peers
 	PYTHONPATH=$(CURDIR)/.venv-peers/verifiers $(SANDBOX) $(BIN)/python -m pytest tests/peers/test_trl.py tests/peers/test_verifiers.py
 	PYTHONPATH=$(CURDIR)/.venv-peers/openenv $(SANDBOX) $(BIN)/python -m pytest tests/peers/test_openenv.py
+	PYTHONPATH=$(CURDIR)/.venv-peers/fla $(BIN)/python -m pytest tests/peers/test_fla.py
 
 test-modes: install
 	$(SANDBOX) $(BIN)/python -m pytest -m modes

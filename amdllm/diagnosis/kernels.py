@@ -11,10 +11,12 @@ from amdllm.core.hardware.gpus import settle_masks_if_planned
 from amdllm.core.hardware.node import Node
 from amdllm.core.problems import Problem, counted, error, first_line, warning
 from amdllm.diagnosis.checks import REPORT_FIX, Check
+from amdllm.models.size import GatedDelta
 
-OPERATIONS = ("attention", "head", "RMSNorm", "SwiGLU", "rotary", "AdamW", "experts")
+OPERATIONS = ("attention", "head", "RMSNorm", "SwiGLU", "rotary", "AdamW", "experts", "convolution", "delta rule")
 MODEL = {"hidden": 2048, "inner": 6144, "heads": 32, "kv_heads": 4, "width": 128, "vocabulary": 151936, "sliding": True}
 EXPERTS = {"experts": 128, "top_k": 8, "inner": 768}
+DELTA = GatedDelta(layers=1, key_heads=16, heads=16, key_width=128, value_width=128, taps=4)  # Qwen3.5-2B's.
 SLOW_GPU = 1.5  # Times the fastest GPU's time.
 
 
@@ -41,7 +43,7 @@ class KernelTester:
         device = torch.device(device_name)
         dtype = torch.float16 if device.type == "cpu" else torch.bfloat16  # Triton's interpreter lacks bfloat16.
         sizes = contenders.Sizes(**MODEL, dtype=dtype, device=device)  # type: ignore[arg-type]
-        candidates, failures = contenders.all_contenders(sizes, **EXPERTS)[operation], {}
+        candidates, failures = contenders.all_contenders(sizes, DELTA, **EXPERTS)[operation], {}
         for contender in candidates:
             try:
                 contender.check()

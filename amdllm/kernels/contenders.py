@@ -229,13 +229,15 @@ def _empty_experts(experts: int, hidden: int, inner: int) -> torch.nn.Module:
         return Qwen3MoeExperts(Qwen3MoeConfig(**sizes | {"experts_implementation": "grouped_mm"}))
 
 
-def all_contenders(sizes: Sizes, experts: int, top_k: int, inner: int) -> dict[str, list[Contender]]:
+def all_contenders(sizes: Sizes, delta: GatedDelta, experts: int, top_k: int, inner: int) -> dict[str, list[Contender]]:
     """The contenders of every operation, by its name. The last three arguments describe the experts."""
     return layer_contenders(sizes) | {
         "attention": attention_contenders(sizes),
         "head": head_contenders(sizes),
         "AdamW": optimizer_contenders(sizes),
         "experts": experts_contenders(sizes, experts, top_k, inner),
+        "convolution": convolution_contenders(sizes, delta),
+        "delta rule": rule_contenders(sizes, delta),
     }
 
 

@@ -3,8 +3,10 @@ import math
 import pytest
 import torch
 
+from amdllm.diagnosis.kernels import OPERATIONS
 from amdllm.kernels import contenders
 from amdllm.kernels.contenders import Contender, Sizes, fastest, time_contenders
+from amdllm.models.size import GatedDelta
 
 
 @pytest.fixture
@@ -20,10 +22,10 @@ def operations(device, monkeypatch):
         for name, value in small.items():
             monkeypatch.setattr(contenders, name, value)
     sizes = Sizes(64, 128, 2, 1, 32, 300, False, torch.float16 if device.type == "cpu" else torch.bfloat16, device)
-    return contenders.all_contenders(sizes, experts=4, top_k=2, inner=32)
+    return contenders.all_contenders(sizes, GatedDelta(1, 2, 2, 16, 16, 4), experts=4, top_k=2, inner=32)
 
 
-@pytest.mark.parametrize("operation", ["RMSNorm", "SwiGLU", "rotary", "attention", "head", "AdamW", "experts"])
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_an_operations_first_and_last_contenders_are_right_and_can_be_timed(operation, operations, device):
     pair, generator = [operations[operation][0], operations[operation][-1]], torch.get_rng_state()
     for contender in pair:
