@@ -28,11 +28,12 @@ def only_compile(kernel, *args, warmup, **kwargs):
 
 def first_that_fits(tuner, *args, config, **kwargs):
     """In place of a timing. On a GPU too, the tuner passes over a config that needs too much LDS."""
-    if getattr(tuner, "fitted", None) is not tuner.nargs:
-        if tuner.fn.run(*args, **kwargs, **config.all_kwargs()).metadata.shared <= lds_limit:
-            tuner.fitted = tuner.nargs
-            return [0.0]
-    return [math.inf]
+    if getattr(tuner, "fitted", None) is tuner.nargs:
+        return [math.inf]
+    if tuner.fn.run(*args, **kwargs, **config.all_kwargs()).metadata.shared > lds_limit:
+        return [math.inf]
+    tuner.fitted = tuner.nargs
+    return [0.0]
 
 
 triton.runtime.driver.set_active(
