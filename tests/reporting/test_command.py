@@ -119,15 +119,17 @@ def test_a_page_of_the_users_own_is_left_alone(end_run, tmp_path):
 def test_the_report_is_refreshed_while_a_run_goes_on(tmp_path, monkeypatch):
     monkeypatch.setattr("amdllm.core.runs.folder.REFRESH_S", 0.01)
     plan = SimpleNamespace(name="made up", model="none", config=OmegaConf.create({"run": {"dir": str(tmp_path)}}))
-    refreshed = threading.Event()
+    updated, refreshed = threading.Event(), threading.Event()
 
     def leave(folder, is_interrupted):
+        updated.wait()
         outcome = leave_report(folder, is_interrupted)
         refreshed.set()
         return outcome
 
     with AnyRun.open(plan, leave) as opened:
-        while not refreshed.wait(0.2):
-            opened.update(step=7)
+        opened.update(step=7)
+        updated.set()
+        assert refreshed.wait(60)
         assert not Page((tmp_path / "report.html").read_text()).lacks("running", "Steps 7")
     assert "finished" in Page((tmp_path / "report.html").read_text()).text
