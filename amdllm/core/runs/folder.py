@@ -137,12 +137,12 @@ class RunFolder:
     @contextmanager
     def _refreshing_report(self, leave_report: LeaveReport) -> Iterator[None]:
         """Rewrite the report whenever the run has moved on, in at most a twentieth of the time."""
-        has_ended = threading.Event()
+        has_ended, at_start = threading.Event(), dict(self.state)
 
         def refresh() -> None:
-            shown, took_s = self.state["updated"], 0.0
+            shown, took_s = at_start, 0.0
             while not has_ended.wait(max(REFRESH_S, 20 * took_s)):
-                if shown != (shown := self.state["updated"]):
+                if shown != (shown := dict(self.state)):
                     began = time.monotonic()
                     leave_report(self.path, False)
                     took_s = time.monotonic() - began
