@@ -2,7 +2,7 @@
 
     python -m benchmarks.experts [MODEL:TOKENS ...] [--liger MODEL ...] [--profile] [--tuning-run FOLDER]
 
-It writes benchmarks/results/kernels.json. Routing is mildly skewed. `grouped_mm` is transformers' default. `loop` is
+It adds to benchmarks/results/kernels.json. Routing is mildly skewed. `grouped_mm` is transformers' default. `loop` is
 its fallback, which runs one GEMM for each expert, as PyTorch's grouped GEMM does on ROCm. Extra memory is the peak
 beyond the inputs and the weights, and so includes the weights' gradients.
 
@@ -12,7 +12,6 @@ Liger autotunes for the first case of each model. Its candidates are first compi
 import argparse
 import json
 import os
-import shlex
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -21,7 +20,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import transformers
 import triton
 from torch import Tensor
 from triton.testing import do_bench
@@ -30,8 +28,8 @@ from amdllm.kernels.contenders import grouped_mm_experts
 from amdllm.kernels.experts import architecture_of, fused_experts
 from amdllm.kernels.experts_tiles import Tiles, nearest_tiles
 from amdllm.tuned_files.training import TrainingTiles
+from benchmarks.kernel_results import add_results
 
-RESULTS = Path(__file__).with_name("results") / "kernels.json"
 # Experts, top-k, hidden and inner size.
 MODELS = {
     "qwen3-30b": (128, 8, 2048, 768),
@@ -141,15 +139,7 @@ def main(given: argparse.Namespace) -> None:
         print(json.dumps(cases[-1]), flush=True)
     if headline := [case for case in cases if f"{case['model']}:{case['tokens']}" == CASES[0]]:
         argv = ["FOLDER" if word == str(given.tuning_run) else word for word in sys.argv[1:]]
-        results = {
-            "hardware": torch.cuda.get_device_name(),
-            "command": shlex.join(["python", "-m", "benchmarks.experts", *argv]),
-            "versions": {package.__name__: package.__version__ for package in (torch, triton, transformers)},
-            "experts_tflops": headline[0]["fused"]["tflops"],
-            "experts": cases,
-        }
-        earlier = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        RESULTS.write_text(json.dumps(earlier | results, indent=1) + "\n")
+        add_results(["benchmarks.experts", *argv], {"experts_tflops": headline[0]["fused"]["tflops"], "experts": cases})
 
 
 if __name__ == "__main__":

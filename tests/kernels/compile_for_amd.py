@@ -11,8 +11,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from amdllm.kernels import convolution_triton, experts_triton, head_triton, layers_triton
+from amdllm.kernels import (
+    convolution_triton,
+    drafts_triton,
+    experts_triton,
+    head_triton,
+    layers_triton,
+    paged_attention_triton,
+)
 from amdllm.kernels.experts_tiles import INSTINCT_TILES, SMALL_TILES
+from amdllm.kernels.paged_attention import default_tile
 
 # Any other argument points to values of the model's type.
 TYPES = {
@@ -25,14 +33,37 @@ TYPES = {
 }
 TYPES |= dict.fromkeys(("tokens", "count", "width", "rows", "heads"), "i32")
 EXPERTS_TYPES = dict.fromkeys(("slots", "tokens", "bounds"), "*i32")
+DRAFTS_TYPES = dict.fromkeys(("tokens", "lengths", "drafts"), "*i32") | dict.fromkeys(("sources", "sizes"), "*i64")
+ATTENTION_TYPES = dict.fromkeys(("table", "positions", "order", "records", "first_slots", "slot_bounds"), "*i32")
+ATTENTION_TYPES |= {"partials": "*fp32", "log_sums": "*fp32", "scale": "fp32", "table_stride": "i32"}
 
 
-def settings_of(module, dtype, aligned):
+def settings_of(module, kernel, dtype, aligned):
     """Its constants, the types of its arguments, and the options of a launch."""
-    if module is not experts_triton:
-        known = {"BLOCK": module.BLOCK} | layers_triton.rotary_tile(128 if aligned else 80)
-        known |= {"CAP": 30.0 * aligned} | ({"TAPS": 4, "ROWS": module.ROWS} if module is convolution_triton else {})
-        return known, TYPES, {"num_warps": module.NUM_WARPS}
+    if module is experts_triton:
+        return experts_settings(dtype, aligned)
+    if module is paged_attention_triton:
+        return attention_settings(kernel, dtype, aligned)
+    if module is drafts_triton:
+        known = {"COUNT": 4 if aligned else 3, "PADDED_COUNT": 4, "MAX_MATCH": module.MAX_MATCH, "BLOCK": module.BLOCK}
+        return known, DRAFTS_TYPES | {"width": "i32"}, {"num_warps": module.NUM_WARPS}
+    known = {"BLOCK": module.BLOCK} | layers_triton.rotary_tile(128 if aligned else 80)
+    known |= {"CAP": 30.0 * aligned} | ({"TAPS": 4, "ROWS": module.ROWS} if module is convolution_triton else {})
+    return known, TYPES, {"num_warps": module.NUM_WARPS}
+
+
+def attention_settings(kernel, dtype, aligned):
+    """The largest tile of a launch, for a head size that depends on the case."""
+    size = {"bf16": 128 if aligned else 256, "fp16": 64 if aligned else 128, "fp32": 64 if aligned else 256}[dtype]
+    tile, module = default_tile(size, 4 if dtype == "fp32" else 2), paged_attention_triton
+    known = {"HEADS": 28, "GROUPED": 7, "HEAD_SIZE": size, "PAGE": 16, "WINDOW": 0 if aligned else 1024}
+    known |= {"QUERY_STRIDE": 36 * size, "PAGE_STRIDE": 128 * size, "SLOT_STRIDE": 4 * size, "HEAD_STRIDE": size}
+    known |= {"KEYS": tile.keys, "ROWS": tile.shared_rows, "SLOTS": module.MERGED_AT_ONCE}
+    warps = module.MERGE_WARPS if kernel is module.merge_kernel else tile.num_warps
+    return known, ATTENTION_TYPES, {"num_warps": warps, "num_stages": tile.num_stages}
+
+
+def experts_settings(dtype, aligned):
     tile = (SMALL_TILES if dtype == "fp32" else INSTINCT_TILES).gate_up
     known = dict.fromkeys(("HIDDEN", "WIDTH"), 2048 if aligned else 2880) | {
         "EXPERTS": 128,
@@ -46,7 +77,7 @@ def settings_of(module, dtype, aligned):
 
 
 def compile_kernel(module, kernel, architecture, dtype, aligned):
-    known, types, options = settings_of(module, dtype, aligned)
+    known, types, options = settings_of(module, kernel, dtype, aligned)
     constants = {name: known[name] for name in kernel.arg_names if name in known}
     signature = {name: "constexpr" if name in known else types.get(name, f"*{dtype}") for name in kernel.arg_names}
     # As at a launch: pointers are always aligned, and the width is when it is a multiple of 16.
@@ -62,7 +93,7 @@ def compile_kernel(module, kernel, architecture, dtype, aligned):
 
 
 if __name__ == "__main__":
-    modules = (convolution_triton, experts_triton, head_triton, layers_triton)
+    modules = (convolution_triton, drafts_triton, experts_triton, head_triton, layers_triton, paged_attention_triton)
     kernels = [
         (module, member) for module in modules for name, member in vars(module).items() if name.endswith("_kernel")
     ]
