@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS, BLOCK = 32, 128
-NUM_WARPS = 4
+ROWS, BLOCK = 32, 64  # With more, the masks of an unaligned width spill Instinct's scalar registers.
+NUM_WARPS = 8
 
 
 def convolve(inputs: Tensor, taps: Tensor, positions: Tensor) -> Tensor:

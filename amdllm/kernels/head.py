@@ -111,13 +111,12 @@ def _accumulate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor, ca
 def _differentiate(logits: Tensor, labels: Tensor, scale: Tensor, state: Tensor, cap: float) -> None:
     """Overwrite a slice of logits with their gradient."""
     log_total, entropy, d_log_prob, d_entropy = state[:, :, None]
-    capped = _capped(logits.float(), cap)
-    log_probs = capped * scale[:, None] - log_total
+    log_probs = _capped(logits.float(), cap) * scale[:, None] - log_total
     gradient = d_log_prob * _is_label(logits, labels) - log_probs.exp() * (
         d_log_prob + d_entropy * (log_probs + entropy)
     )
     if cap:
-        gradient *= 1 - (capped / cap).square()
+        gradient *= 1 - (logits.float() / cap).tanh().square()
     logits.copy_(gradient * scale[:, None])
 
 
