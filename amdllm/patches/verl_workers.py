@@ -97,6 +97,13 @@ def attention_implementation(hf_config: Any, name: str | Mapping[str, str], keep
         layer.forward = forward
 
 
+def global_sizes_readable() -> AbstractContextManager[None]:
+    """verl reads one count of KV heads, to check it for Ulysses. transformers 5.16 raises where layers differ in it."""
+    from transformers import PreTrainedConfig
+
+    return replaced(PreTrainedConfig, "allow_global_per_layer_attribute_access", True)
+
+
 def _replaced_layers(model_type: str) -> Iterator[Any]:
     REPLACE_LAYERS.require()
     for family in next((group for group in WITH_REPLACED_LAYERS if model_type in group), ()):

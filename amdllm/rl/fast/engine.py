@@ -31,6 +31,7 @@ from amdllm.patches.verl_workers import (
     OptionalOffload,
     attention_implementation,
     experts_kept_packed,
+    global_sizes_readable,
     with_checkpoint_names,
 )
 from amdllm.rl.config import is_wanted, wanted_here
@@ -93,7 +94,8 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
         implementation = chosen_by_user or self.choose_attention()
         self.choose_optimizer()
         torch.manual_seed(self.engine_config.seed)  # verl would start a critic's head and any adapter unseeded.
-        with attention_implementation(model.hf_config, implementation, bool(self.tuned.mixer or self.must_pad)):
+        keeps_layers = bool(self.tuned.mixer or self.must_pad)
+        with attention_implementation(model.hf_config, implementation, keeps_layers), global_sizes_readable():
             super().initialize()
         if self.tuned.mixer:
             self.tuned.pack(self.module)
