@@ -93,7 +93,7 @@ test: install
 
 test-integration: install install-vllm install-26.11 install-sky install-peers
 	$(SANDBOX) $(PYTEST_IN_PARALLEL) -m 'integration and $(IN_CI)'
-	$(MAKE) --jobs=2 --output-sync test-vllm-26.09 test-vllm-26.11 test-sky test-peers
+	$(MAKE) --jobs=2 --output-sync test-vllm-26.11 test-peers test-vllm-26.09 test-sky
 
 test-vllm: test-vllm-26.09 test-vllm-26.11
 
@@ -102,10 +102,12 @@ test-vllm-26.09: install-vllm
 	TRITON_INTERPRET=1 $(call contract,.venv-vllm) tests/contract/interpreted
 
 # The tests of the patches and of amdllm's own kernels are contracts with verl, Ray, transformers and Triton.
+# `make test-26.11` has the other families.
 test-vllm-26.11: install-26.11
 	$(call contract,.venv-26.11) tests/contract/compiled
 	TRITON_INTERPRET=1 $(call contract,.venv-26.11) tests/contract/interpreted
-	$(ON_26_11) tests/patches tests/kernels/test_compile_for_amd.py tests/rl/test_families.py tests/tuned_path
+	$(ON_26_11) tests/patches tests/kernels/test_compile_for_amd.py tests/tuned_path tests/rl/test_families.py \
+	  -k 'not test_families or llama or gemma4 or gpt_oss or qwen3_5_moe or qwen3_vl_moe'
 
 test-sky: install-sky
 	PYTHONPATH=$(CURDIR)/.venv-sky $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/launching/contract tests/launching/contract
@@ -116,7 +118,7 @@ test-peers: install-peers
 	PYTHONPATH=$(CURDIR)/.venv-peers/fla $(BIN)/python -m pytest tests/peers/test_fla.py
 
 test-modes: install
-	$(SANDBOX) $(BIN)/python -m pytest -m modes
+	$(SANDBOX) $(PYTEST_IN_PARALLEL) -m modes
 
 # Both tiers, the modes, and vLLM's real server. Each run checks the version of verl that its workers imported.
 test-26.11: install-26.11 install-vllm

@@ -90,7 +90,8 @@ def check_plan(argv, config):
         nodes = [node("cpu")]
     else:
         model = described_model("Qwen3-30B-A3B" if "+recipe=grpo_qwen3_moe" in argv else "Qwen2.5-7B-Instruct")
-        argv += [f"model={model}", f"actor_rollout_ref.model.path={model}", *DATA]
+        argv += [f"model={model}", f"actor_rollout_ref.model.path={model}"]
+        argv += ["data.train_files=seeds:512"] if "+recipe=grpo_qwen_environment" in argv else DATA
         nodes = cluster(2) if "trainer.nnodes=2" in argv else [node(versions={"sglang": "0.5.15"})]
     plan(*argv, nodes=nodes, dry=True).refuse_if_broken()
 

@@ -11,6 +11,15 @@ from tests.support.evaluating import taught_model
 
 
 @pytest.mark.integration
+def test_episodes_are_trained_on_as_they_were_sampled(tmp_path):
+    short = "trainer.total_training_steps=2", "trainer.test_freq=-1", "trainer.val_before_train=false"
+    trained = train(tmp_path, "+recipe=grpo_tiny_environment", *short)
+    assert max(trained.series("training/rollout_logprob_gap")) < 1e-3 < min(trained.series("actor/grad_norm"))
+    samples = json.loads(run("rollouts", trained.folder, "--step", "2", "--json").stdout)
+    assert any(each["response"].startswith("which the ") for each in samples)
+
+
+@pytest.mark.modes
 def test_a_tiny_model_learns_a_two_turn_environment(tmp_path):
     (tmp_path / "reward.py").write_text(
         "def compute_score(prompts, completions, answer, **_):\n"

@@ -27,12 +27,14 @@ def grpo(tmp_path_factory):
     return against_the_model(tmp_path_factory.mktemp("rlhf"), "grpo_tiny", WATCHED, "trainer.total_training_steps=7")
 
 
+@pytest.mark.modes
 def test_rl_raises_the_models_score_and_with_it_the_true_reward(grpo):
     assert grpo.series("critic/score/mean") == pytest.approx(grpo.series("reward/reward_model_score/mean"), abs=1e-5)
     assert rise(grpo, "critic/score/mean") > 1 and rise(grpo, "reward/custom_score/mean") > 0.2
     assert set(grpo.series("reward/failed_share")) == {0}
 
 
+@pytest.mark.modes
 def test_validation_reports_the_model_and_the_rule(grpo):
     before, after = grpo.series("val-aux/amdllm/tiny/reward_model_score/mean@1")
     assert after > before and grpo.series("val-core/amdllm/tiny/acc/mean@1")[-1] > 0.6
