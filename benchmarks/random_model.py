@@ -11,7 +11,9 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
+
+from amdllm.models.loading import generator_class
 
 QWEN = {"model_type": "qwen2", "vocab_size": 151936, "num_key_value_heads": 2, "max_position_embeddings": 32768}
 ARCHITECTURES = {
@@ -26,6 +28,15 @@ ARCHITECTURES = {
         "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
         "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True, "tie_word_embeddings": False,
     },
+    "qwen3.5-2b": {
+        "model_type": "qwen3_5", "vocab_size": 248320, "max_position_embeddings": 262144, "hidden_size": 2048,
+        "intermediate_size": 6144, "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
+        "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16,
+        "rope_parameters": {
+            "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    },
     "granite-1b-a400m": {
         "model_type": "granitemoe", "vocab_size": 49155, "max_position_embeddings": 131072, "hidden_size": 1024,
         "intermediate_size": 512, "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8,
@@ -33,6 +44,8 @@ ARCHITECTURES = {
         "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0, "router_aux_loss_coef": 0.0,
     },
 }  # fmt: skip
+# Qwen3.5 is published with a vision tower, and verl packs batches only for that form. No benchmark runs the tower.
+TOWER = {"depth": 1, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2048}
 LOGIT_DEVIATION = 3.0
 EXPERT_GAIN = 3  # With much more, rounding alone changes the routing, and then the output.
 
@@ -48,9 +61,13 @@ def write_random_model(folder: Path, architecture: str, tokenizer_name: str, lay
     (folder / "tokenizer.json").write_text(json.dumps(description))
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**fields, eos_token_id=tokenizer.eos_token_id)
+    fields["eos_token_id"] = tokenizer.eos_token_id
+    if fields["model_type"] == "qwen3_5":
+        text = fields | {"model_type": "qwen3_5_text"}
+        fields = {"model_type": "qwen3_5", "tie_word_embeddings": True, "text_config": text, "vision_config": TOWER}
+    config = AutoConfig.for_model(**fields)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # One core draws 1.5B weights in two minutes.
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cpu()
+        model = generator_class(config).from_config(config, dtype=torch.bfloat16).cpu()
     torch.cuda.empty_cache()
     if config.model_type == "granitemoe":
         _make_experts_matter(model)

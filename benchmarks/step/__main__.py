@@ -8,6 +8,10 @@ has a start of its own, by `verl.trainer.main_ppo` or `amdllm.train`, since verl
 All train a random Qwen2.5-1.5B on the same prompts, response lengths and rewards. Without flash-attn, stock gets
 stand_in/.
 
+`long` replays the responses of a file, 64 a step, and both sides force them in the same way (recorded.py, replay.py).
+Its `triton` arm is the best stock with vLLM's Triton attention, as a stand-in for ROCm. `long_random` has long
+responses of random tokens. `hybrid` is workload A on Qwen3.5-2B. With --cpu, only a replayed response's length is kept.
+
 `moe` is workload A on Qwen3-30B-A3B, cut to the layers that fit. Its `loop` arm is the best stock with transformers'
 loop over experts, as a stand-in for ROCm. `tuned` is amdllm after `amdllm tune` on the workload that `moe_amdllm`
 recorded, and `untuned` has small fixed tiles (tiles.py).
@@ -27,21 +31,23 @@ import signal
 from pathlib import Path
 
 from benchmarks.step import arms, journal, tiles
-from benchmarks.step.ratios import all_ratios
+from benchmarks.step.ratios import THROUGHPUT, all_ratios
 from benchmarks.step.report import print_report, print_starts, write_results
 from benchmarks.step.running import Arm, cache_state, read_packages_once, recorded_argv, run_arm
 from benchmarks.step.setting import Machine, Setting, shared_arguments
+from benchmarks.step.workloads import Workload
 
 USUAL = ["a_best", "a_amdllm", "a_published", "a_best:warm", "a_amdllm:warm", "b_best", "b_amdllm"]
-ARMS = [*USUAL, "a_published:warm", "b_published", *(f"moe_{side}" for side in ("best", "loop", *arms.OUR_SIDES))]
+ARMS = sorted({*USUAL, "a_published:warm", "b_published", *(arm for pair in THROUGHPUT.values() for arm in pair)})
 
 
 def measure(given, journal_file: Path) -> None:
     setting = Setting(given.folder, Machine.find(given.cpu), given.steps + 1)
-    setting.write_inputs({name.partition("_")[0] for name in given.arms}, given.data, given.tokenizer)
+    workloads = {name: setting.prepare(name, given) for name in {arm.rpartition("_")[0] for arm in given.arms}}
     for name in given.arms:
         plain, _, wants_warm = name.partition(":")
-        arm = _arm(setting, *plain.split("_"), given)
+        workload_name, _, side = plain.rpartition("_")
+        arm = Arm(workload_name, side, _overrides(setting, workloads[workload_name], side, given))
         same = (setting.machine.identity, arm.name, recorded_argv(setting, arm), arm.code)
         done = [run for run in journal.read(journal_file) if (run.machine, run.arm, run.words, run.code) == same]
         is_done = any(run.caches == "warm" if wants_warm else len(run.steps) >= setting.steps for run in done)
@@ -54,26 +60,27 @@ def measure(given, journal_file: Path) -> None:
         run_arm(setting, arm, 1 if wants_warm else setting.steps, journal_file, _command(given))
 
 
-def _arm(setting: Setting, workload_name: str, side: str, given) -> Arm:
-    workload = setting.workloads[workload_name]
+def _overrides(setting: Setting, workload: Workload, side: str, given) -> list[str]:
     match side:
         case "published":
-            argv = arms.published(setting, workload)
+            return arms.published(setting, workload)
         case "best":
-            argv = arms.best(setting, workload, given.best, given.stock)
+            return arms.best(setting, workload, given.best, given.stock)
         case "loop":
-            argv = arms.best(setting, workload, f"{given.best}+loop".replace("+liger", ""), given.stock)
+            return arms.best(setting, workload, f"{given.best}+loop".replace("+liger", ""), given.stock)
+        case "triton":
+            return arms.best(setting, workload, f"{given.best}+triton_attention", given.stock)
         case "amdllm":
-            argv = arms.amdllm(setting, workload, given.amdllm)
+            return arms.amdllm(setting, workload, given.amdllm)
         case _:
             folder = tiles.tuned_folder(setting) if side == "tuned" else tiles.untuned_folder(setting)
-            argv = arms.amdllm(setting, workload, [*given.amdllm, f"tuning_run={folder}"])
-    return Arm(workload_name, side, argv)
+            return arms.amdllm(setting, workload, [*given.amdllm, f"tuning_run={folder}"])
 
 
 def _command(given) -> str:
     """The one that measures every arm with these settings."""
     inputs = ["--cpu"] if given.cpu else ["--data", "GSM8K_TRAIN", "--tokenizer", "TOKENIZER"]
+    inputs += ["--responses", given.responses.name] if given.responses else []
     further = [word for side in ("stock", "amdllm") if (argv := getattr(given, side)) for word in (f"--{side}", *argv)]
     options = ["--steps", str(given.steps), "--best", given.best, *further]
     return shlex.join(["python", "-m", "benchmarks.step", "FOLDER", *inputs, *options])
@@ -82,7 +89,7 @@ def _command(given) -> str:
 if __name__ == "__main__":
     parser = shared_arguments(__doc__)
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=USUAL, help="with none, it only reports")
-    parser.add_argument("--best", type=arms.stock_choice, help="as engine.py finds it")
+    parser.add_argument("--best", type=arms.stock_choice, help="options of arms.py, joined with +")
     parser.add_argument("--again", action="store_true", help="run the arms even if the journal holds them")
     parser.add_argument("--starts", action="store_true", help="also show which processes were busy when in each start")
     parser.add_argument("--journal", type=Path, help="by default in FOLDER")

@@ -7,12 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.step.recorded import Replayed
 from benchmarks.step.setting import Setting
 from benchmarks.step.workloads import MINI_BATCHES, Workload
 
 HERE = Path(__file__).resolve().parent
 ROOT, STAND_IN = HERE.parents[1], HERE / "stand_in"
 
+ENGINE, WORKER_VARIABLES = "++A.rollout.engine_kwargs.vllm", "++ray_kwargs.ray_init.runtime_env.env_vars"
 OUR_SIDES = ("amdllm", "tuned", "untuned")
 # Which of these is fastest depends on the GPU: engine.py times them. A choice joins them with +, as in fsdp2+liger.
 STOCK_OPTIONS = {
@@ -23,6 +25,19 @@ STOCK_OPTIONS = {
     "torch": "A.model.use_fused_kernels=true A.model.fused_kernel_options.impl_backend=torch",
     "liger": "A.model.use_liger=true",
     "loop": "A.model.external_lib=benchmarks.step.expert_loop",
+    # Only whole steps show the rest. The journal keeps every choice that was run, and a ratio takes the fastest.
+    "poll": f"trainer.v1.sampler.custom_sampler.path={HERE / 'sampler.py'} "
+    "trainer.v1.sampler.custom_sampler.name=ShortPoll",
+    "older_trainer": "trainer.use_v1=false",
+    "v1_runner": f"{WORKER_VARIABLES}.VLLM_USE_V2_MODEL_RUNNER='0'",
+    "v2_runner": f"{WORKER_VARIABLES}.VLLM_USE_V2_MODEL_RUNNER='1'",
+    "triton_attention": f"{ENGINE}.attention_backend=TRITON_ATTN",
+    "flashinfer": f"{ENGINE}.attention_backend=FLASHINFER",
+    **{
+        f"ngram{count}": f"{ENGINE}.speculative_config="
+        f"{{method:ngram_gpu,num_speculative_tokens:{count},prompt_lookup_min:1,prompt_lookup_max:8}}"
+        for count in (1, 3, 7)
+    },
 }
 # vLLM's and amdllm's caches follow the first. Naming vLLM's own would tell amdllm that the user looks after it.
 CACHE_VARIABLES = ("XDG_CACHE_HOME", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "HF_DATASETS_CACHE")
@@ -30,10 +45,12 @@ NOT_INHERITED = ("VERL_", "AMDLLM_", "VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CA
 
 # On a smaller GPU, vLLM with sleep mode off would leave micro-batches too small.
 NO_SLEEP_FROM_GIB, NO_SLEEP_SHARE = 100, 0.2
+# The raw log-probabilities are the policy's. The processed ones would be those of a certain token.
+REPLAY = f"{ENGINE}.logits_processors=['benchmarks.step.replay:Replay'] ++A.rollout.logprobs_mode=raw_logprobs"
 # Without expandable segments, vLLM with sleep mode off grew from 30 to 87 GiB, and the update ran out of memory.
-NO_SLEEP = """
+NO_SLEEP = f"""
     ++A.rollout.enable_sleep_mode=false
-    ++ray_kwargs.ray_init.runtime_env.env_vars.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
+    {WORKER_VARIABLES}.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 """
 
 
@@ -46,8 +63,10 @@ class StockMemory(NamedTuple):
 
 
 def _memory(setting: Setting, workload: Workload) -> StockMemory:
-    if not workload.has_experts:
+    if workload.architecture == "qwen-1.5b":
         return StockMemory(38, 6, 4.2e6)
+    if workload.architecture == "qwen3.5-2b":
+        return StockMemory(45, 7, 5.2e6)
     billions = 0.622 * (1 + setting.expert_layers)  # The two embeddings together are as large as a layer.
     return StockMemory(20 * billions + 9, 2 * billions + 3, 1e6 + 0.25e6 * setting.expert_layers)
 
@@ -73,8 +92,8 @@ def best(setting: Setting, workload: Workload, choice: str, further: Sequence[st
     generation = f"""
         A.rollout.max_num_seqs=1024 A.rollout.max_num_batched_tokens=16384 A.rollout.cudagraph_capture_sizes=[{graphs}]
         A.rollout.gpu_memory_utilization={share} A.rollout.free_cache_engine={not _is_sleep_mode_off(setting)}
-        ++A.rollout.engine_kwargs.vllm.kv_cache_memory_bytes={cache_bytes}
-        ++A.rollout.engine_kwargs.vllm.stream_interval={workload.response_limit}
+        {ENGINE}.kv_cache_memory_bytes={cache_bytes}
+        {ENGINE}.stream_interval={workload.response_limit}
     """
     generation += NO_SLEEP if _is_sleep_mode_off(setting) else ""
     # verl streams a forward-only reference from the host for each micro-batch. Any other needs an optimizer, unused.
@@ -82,9 +101,9 @@ def best(setting: Setting, workload: Workload, choice: str, further: Sequence[st
         ++A.actor.optim.override_optimizer_config={fused:true} A.ref.fsdp_config.model_dtype=bf16
         A.ref.fsdp_config.forward_only=false ++A.ref.optim._target_=verl.workers.config.FSDPOptimizerConfig
     """
-    start = """
+    start = f"""
         data.dataloader_num_workers=0 reward.num_workers=4 transfer_queue.backend.SimpleStorage.num_data_storage_units=4
-        ++A.rollout.engine_kwargs.vllm.distributed_executor_backend=uni
+        {ENGINE}.distributed_executor_backend=uni
     """
     options = [STOCK_OPTIONS[name] for name in choice.split("+")]
     own = [*best_batching(setting, workload), generation, training, start, *options]
@@ -98,6 +117,7 @@ def best_batching(setting: Setting, workload: Workload) -> list[str]:
         memory = _memory(setting, workload)
         free_gib = gib - memory.state_gib - (NO_SLEEP_SHARE * gib if _is_sleep_mode_off(setting) else 1)
         tokens = max(int(free_gib * 2**30 / memory.bytes_a_token) // 1024 * 1024, 3072)
+    tokens = max(tokens, workload.prompt_limit + workload.response_limit)
     return _overrides(f"""
         A.model.enable_gradient_checkpointing=false A.actor.use_dynamic_bsz=true
         A.actor.ppo_max_token_len_per_gpu={tokens} A.rollout.log_prob_max_token_len_per_gpu={2 * tokens}
@@ -106,12 +126,13 @@ def best_batching(setting: Setting, workload: Workload) -> list[str]:
 
 
 def amdllm(setting: Setting, workload: Workload, further: Sequence[str] = ()) -> list[str]:
-    """The job alone: the plan derives the rest."""
-    return _overrides(_job(setting, workload), "platform=cpu" if setting.on_cpu else "", *further)
+    """A shipped recipe with the job's model, data and sizes. The plan derives the rest."""
+    recipe = "platform=cpu" if setting.on_cpu else "+recipe=grpo_qwen"
+    return _overrides(recipe, _job(setting, workload), *further)
 
 
 def likely_best(on_cpu: bool) -> str:
-    return "fsdp+liger" if find_spec("liger_kernel") and not on_cpu else "fsdp"
+    return "fsdp+poll+liger" if find_spec("liger_kernel") and not on_cpu else "fsdp+poll"
 
 
 def stock_choice(text: str) -> str:
@@ -142,18 +163,19 @@ def with_flash_attn(env: dict[str, str]) -> dict[str, str]:
 
 def _job(setting: Setting, workload: Workload) -> str:
     data = setting.data(workload)
-    kl_loss = "A.actor.use_kl_loss=true A.actor.kl_loss_coef=0.001 A.actor.kl_loss_type=low_var_kl"
+    kl_loss = f"A.actor.use_kl_loss={workload.has_kl_loss} A.actor.kl_loss_coef=0.001 A.actor.kl_loss_type=low_var_kl"
+    engine = REPLAY if isinstance(workload, Replayed) else ""
+    engine += f" {ENGINE}.language_model_only=true" if workload.architecture == "qwen3.5-2b" else ""
     return f"""
-        algorithm.adv_estimator=grpo A.model.path={setting.model(workload)} data.train_files={data}
+        algorithm.adv_estimator=grpo A.model.path={setting.model(workload.architecture)} data.train_files={data}
         data.val_files={data} data.shuffle=false data.train_batch_size={workload.prompts}
         data.max_prompt_length={workload.prompt_limit} data.max_response_length={workload.response_limit}
-        A.actor.optim.lr=1e-6
-        A.actor.ppo_mini_batch_size={workload.prompts // MINI_BATCHES} {kl_loss if workload.has_kl_loss else ""}
+        A.actor.optim.lr=1e-6 A.actor.ppo_mini_batch_size={workload.prompts // MINI_BATCHES} {kl_loss}
         A.rollout.n={workload.samples} A.rollout.ignore_eos=true A.rollout.tensor_model_parallel_size=1
         A.rollout.agent.default_agent_loop=scripted A.rollout.agent.agent_loop_config_path={HERE / "agent.yaml"}
         reward.custom_reward_function.path={HERE / "reward.py"} trainer.n_gpus_per_node=1 trainer.nnodes=1
         trainer.total_training_steps={setting.steps} trainer.val_before_train=false trainer.test_freq=-1
-        trainer.save_freq=-1 trainer.logger=[console,file]
+        trainer.save_freq=-1 trainer.logger=[console,file] {"" if setting.on_cpu else engine}
     """
 
 

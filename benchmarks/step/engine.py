@@ -25,7 +25,7 @@ from statistics import fmean
 from amdllm.rl.config import TunedPath
 from benchmarks.step import arms
 from benchmarks.step.setting import Machine, Setting, shared_arguments
-from benchmarks.step.workloads import MINI_BATCHES, Workload
+from benchmarks.step.workloads import MINI_BATCHES, WORKLOADS, Workload
 
 PARTS = [name for name in vars(TunedPath()) if name != "enabled"]
 PHASES, LOG_LINES = ("old", "ref", "update"), 25
@@ -120,7 +120,7 @@ def print_ratios(results: list[dict]) -> None:
 if __name__ == "__main__":
     parser = shared_arguments(__doc__)
     parser.add_argument("--arms", nargs="+", help="by default the likeliest best stock, and amdllm")
-    parser.add_argument("--workloads", nargs="+", choices=["a", "b", "moe"], default=["a", "b"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["a", "b"])
     parser.add_argument("--mini-batches", type=int, choices=range(1, MINI_BATCHES + 1), default=1, help="in a step")
     parser.add_argument("--same-batching", action="store_true", help="give amdllm the best stock's micro-batches")
     parser.add_argument("--profile", action="store_true", help="write a table of one more step to FOLDER/engine/")
@@ -129,14 +129,14 @@ if __name__ == "__main__":
     for name in set(given.arms) - {"published"}:
         (parts_off if is_ours(name) else arms.stock_choice)(name)
     setting = Setting(given.folder, Machine.find(given.cpu), given.steps + 1)
-    setting.write_inputs(given.workloads, given.data, given.tokenizer)
+    workloads = [setting.prepare(name, given) for name in given.workloads]
     print(f"{setting.machine.hardware}. Times are seconds, and MFU is verl's, of the update.")
     print("".join(f"{title:>9}" for title in PHASES) + "  tokens/s      MFU peak GiB  grad norm", flush=True)
     failures = 0
-    for workload_name in given.workloads:
+    for prepared in workloads:
         results = []
         for name in given.arms:
-            if result := measure(setting, setting.workloads[workload_name], name, given):
+            if result := measure(setting, prepared, name, given):
                 print_row(result)
                 results.append(result)
         print_ratios(results)

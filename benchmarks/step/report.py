@@ -19,10 +19,10 @@ def print_report(runs: list[Run], ratios: dict[str, Ratio | Incomparable]) -> No
     titles = ["start", *COLUMNS.values(), "other", "step", "tokens/s", "MFU", "peak GiB"]
     for machine, hardware in dict.fromkeys((run.machine, run.hardware) for run in runs):
         print(f"\n{hardware} ({machine}). Times are seconds, and MFU is verl's, of the update.")
-        print(f"{'arm':<13}{'caches':<7}" + "".join(f"{title:>10}" for title in titles))
+        print(f"{'arm':<20}{'caches':<7}" + "".join(f"{title:>10}" for title in titles))
         own = [run for run in runs if run.machine == machine]
         for run in own:
-            print(f"{run.arm:<13}{run.caches:<7}" + "".join(f"{cell:>10}" for cell in _cells(run)))
+            print(f"{run.arm:<20}{run.caches:<7}" + "".join(f"{cell:>10}" for cell in _cells(run)))
         for run in own:
             if run.estimate and timed_steps(run):
                 print(f"{run.arm}: {beside_estimate(run.estimate, run.steps[-1].peak_gib)}")

@@ -5,15 +5,24 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow.parquet
+
 from amdllm.core.files import replacing
+from benchmarks.step.recorded import Replayed, read_groups
 from benchmarks.step.workloads import TINY_WORKLOADS, WORKLOADS, Workload
 
 TINY_WORDS = [f"w{number}" for number in range(200)]
-TINY_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+TINY_MODELS = {
+    "qwen-1.5b": {},
+    "qwen3-30b": {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3.5-2b": {
+        "model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], "head_dim": 32,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+    },
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -50,50 +59,48 @@ class Setting:
         """The layers of Qwen3-30B-A3B that one GPU can train."""
         return 5 if (self.machine.gpu_gib or 0) >= 100 else 3
 
-    def model(self, workload: Workload) -> Path:
+    def model(self, architecture: str) -> Path:
         if self.on_cpu:
-            return self.folder / ("tiny-moe" if workload.has_experts else "tiny")
-        return self.folder / (f"qwen3-30b-{self.expert_layers}-layers" if workload.has_experts else "qwen-1.5b")
-
-    @property
-    def workloads(self) -> dict[str, Workload]:
-        return TINY_WORKLOADS if self.on_cpu else WORKLOADS
+            return self.folder / f"tiny-{architecture}"
+        return self.folder / (f"qwen3-30b-{self.expert_layers}-layers" if architecture == "qwen3-30b" else architecture)
 
     def data(self, workload: Workload) -> Path:
-        return self.folder / f"{self.model(workload).name}-{workload.name}-{workload.prompts}x{self.steps}.parquet"
+        model = self.model(workload.architecture).name
+        return self.folder / f"{model}-{workload.name}-{workload.prompts}x{self.steps}.parquet"
 
-    def write_inputs(self, names: Iterable[str], gsm8k: Path | None, tokenizer_name: str | None) -> None:
-        """Write those inputs of the named workloads that the folder lacks."""
-        for workload in (self.workloads[name] for name in names):
-            has_model, has_rows = self.model(workload).exists(), self.data(workload).exists()
-            if not (self.on_cpu or ((has_rows or gsm8k) and (has_model or tokenizer_name))):
-                raise SystemExit(f"{self.folder} lacks the model or the prompts: give --data and --tokenizer.")
-            if not has_model:
-                self._write_model(workload, tokenizer_name)
-            if not has_rows:
-                self._write_rows(workload, TINY_WORDS if self.on_cpu else _questions(gsm8k))
+    def prepare(self, name: str, given: argparse.Namespace) -> Workload:
+        """Write those inputs of the named workload that the folder lacks."""
+        from transformers import AutoTokenizer
 
-    def _write_model(self, workload: Workload, tokenizer_name: str) -> None:
+        scripted = (TINY_WORKLOADS if self.on_cpu else WORKLOADS).get(name)
+        if not (scripted or given.responses):
+            raise SystemExit(f"Workload {name} replays recorded responses: give --responses.")
+        architecture = (scripted or Workload).architecture
+        if not self.model(architecture).exists():
+            self._write_model(architecture, given.tokenizer)
+        tokenizer = AutoTokenizer.from_pretrained(self.model(architecture))
+        workload = scripted or Replayed.of(
+            f"replayed-{digest(given.responses.read_bytes())}", read_groups(given.responses, tokenizer)
+        )
+        if not self.data(workload).exists():
+            questions = TINY_WORDS if self.on_cpu or not scripted else _questions(given.data)
+            rows = [workload.row(index, questions, tokenizer) for index in range(workload.prompts * self.steps)]
+            with replacing(self.data(workload)) as file:
+                pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+        return workload
+
+    def _write_model(self, architecture: str, tokenizer_name: str | None) -> None:
         from amdllm.models.tiny import write_tiny_model
         from benchmarks.random_model import write_random_model
 
-        with replacing(self.model(workload)) as folder:
+        if not (self.on_cpu or tokenizer_name):
+            raise SystemExit(f"{self.folder} lacks the model: give --tokenizer.")
+        with replacing(self.model(architecture)) as folder:
             if self.on_cpu:
-                write_tiny_model(folder, TINY_WORDS, TINY_EXPERTS if workload.has_experts else {})
-            elif workload.has_experts:
-                write_random_model(folder, "qwen3-30b", tokenizer_name, self.expert_layers)
+                write_tiny_model(folder, TINY_WORDS, TINY_MODELS[architecture])
             else:
-                write_random_model(folder, "qwen-1.5b", tokenizer_name)
-
-    def _write_rows(self, workload: Workload, questions: list[str]) -> None:
-        import pyarrow
-        import pyarrow.parquet
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(self.model(workload))
-        rows = [workload.row(index, questions, tokenizer) for index in range(workload.prompts * self.steps)]
-        with replacing(self.data(workload)) as file:
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+                layers = self.expert_layers if architecture == "qwen3-30b" else None
+                write_random_model(folder, architecture, tokenizer_name, layers)
 
 
 def digest(*parts: object) -> str:
@@ -104,6 +111,7 @@ def shared_arguments(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
     parser.add_argument("--data", type=Path, help="GSM8K's training file, as JSON Lines")
+    parser.add_argument("--responses", type=Path, help="for `long`: JSON Lines of a `prompt` and its `responses`")
     parser.add_argument("--tokenizer", help="as for random_model.py")
     parser.add_argument("--cpu", action="store_true", help="a tiny model and tiny workloads, without a GPU")
     parser.add_argument("--steps", type=_positive, default=3, help="timed steps, after one that warms up")
@@ -120,5 +128,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _questions(gsm8k: Path) -> list[str]:
+def _questions(gsm8k: Path | None) -> list[str]:
+    if not gsm8k:
+        raise SystemExit("The folder lacks the prompts: give --data.")
     return [json.loads(line)["question"] for line in gsm8k.read_text().splitlines()]

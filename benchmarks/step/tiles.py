@@ -21,7 +21,7 @@ def tuned_folder(setting: Setting) -> Path:
         recorded = sorted(setting.folder.glob("runs/moe_amdllm-*/run/workload.json"))
         if not recorded:
             raise SystemExit("Tuning needs the workload of a run: put moe_amdllm before this arm.")
-        argv = [f"model={setting.model(setting.workloads['moe'])}", f"tune.workload={recorded[-1].parent}"]
+        argv = [f"model={setting.model('qwen3-30b')}", f"tune.workload={recorded[-1].parent}"]
         subprocess.run([sys.executable, "-m", "amdllm.tune", *argv, f"run.dir={folder}"], check=True)
     return folder
 

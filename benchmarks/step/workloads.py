@@ -8,7 +8,6 @@ from typing import Any
 from amdllm.data.gsm8k import instructed
 
 MINI_BATCHES = 4
-LENGTH_SIGMA = 0.5  # Of a log-normal: nine responses in ten lie between 0.4 and 2 times the mean.
 
 
 @dataclass(frozen=True)
@@ -22,15 +21,16 @@ class Workload:
     has_ties: bool  # Whether every second group has equal rewards. No other group has.
     response_tokens: int = 256
     response_limit: int = 1024
-    has_experts: bool = False
+    length_sigma: float = 0.5  # Of a log-normal. At 0.5, nine responses in ten lie between 0.4 and 2 times the mean.
+    architecture: str = "qwen-1.5b"
 
     @property
     def mini_batch_samples(self) -> int:
         return self.prompts // MINI_BATCHES * self.samples
 
     def lengths(self, index: int) -> list[int]:
-        random, centre = self._random("lengths", index), math.log(self.response_tokens) - LENGTH_SIGMA**2 / 2
-        drawn = (random.lognormvariate(centre, LENGTH_SIGMA) for _ in range(self.samples))
+        random, centre = self._random("lengths", index), math.log(self.response_tokens) - self.length_sigma**2 / 2
+        drawn = (random.lognormvariate(centre, self.length_sigma) for _ in range(self.samples))
         return [min(math.ceil(length), self.response_limit) for length in drawn]
 
     def rewards(self, index: int) -> list[int]:
@@ -72,8 +72,14 @@ WORKLOADS = {
     "a": Workload("a", prompts=128, samples=5, prompt_tokens=None, prompt_limit=512, has_kl_loss=True, has_ties=False),
     "b": Workload("b", prompts=64, samples=8, prompt_tokens=1024, prompt_limit=1152, has_kl_loss=False, has_ties=True),
 }
-WORKLOADS["moe"] = replace(WORKLOADS["a"], has_experts=True)
+WORKLOADS["moe"] = replace(WORKLOADS["a"], architecture="qwen3-30b")
+WORKLOADS["hybrid"] = replace(WORKLOADS["a"], architecture="qwen3.5-2b")
+# Random weights sample random tokens, so drafts cannot help here.
+WORKLOADS["long_random"] = Workload(
+    "long", prompts=16, samples=8, prompt_tokens=None, prompt_limit=512, has_kl_loss=False, has_ties=False,
+    response_tokens=2500, response_limit=8192, length_sigma=0.8,
+)  # fmt: skip
+TINY = {"prompts": 8, "prompt_limit": 64, "response_tokens": 8, "response_limit": 32}
 TINY_WORKLOADS = {
-    name: replace(full, prompts=8, prompt_tokens=tokens, prompt_limit=64, response_tokens=8, response_limit=32)
-    for (name, full), tokens in zip(WORKLOADS.items(), (12, 48, 12), strict=True)
+    name: replace(full, prompt_tokens=48 if full.prompt_tokens else 12, **TINY) for name, full in WORKLOADS.items()
 }

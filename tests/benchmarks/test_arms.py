@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.step import arms
 from benchmarks.step.engine import PARTS, parts_off
+from benchmarks.step.recorded import Group, Replayed
 from benchmarks.step.setting import Machine, Setting
 from benchmarks.step.verl_config import composed
 from benchmarks.step.workloads import WORKLOADS
@@ -33,14 +34,23 @@ def test_verl_accepts_the_best_settings(gib, name, choice):
     assert config.rollout.engine_kwargs.vllm.distributed_executor_backend == "uni"
 
 
+def test_verl_accepts_every_option_of_stock_and_a_replayed_workload():
+    replayed = Replayed.of("replayed", [Group("Why?", [1] * 90, [[2] * 12000, [3] * 50])])
+    whole = composed(arms.best(gpu(79), replayed, "+".join(arms.STOCK_OPTIONS.keys() - {"ngram1", "ngram7"})))
+    engine = whole.actor_rollout_ref.rollout.engine_kwargs.vllm
+    assert engine.logits_processors == ["benchmarks.step.replay:Replay"]
+    assert engine.speculative_config.num_speculative_tokens == 3
+    assert whole.actor_rollout_ref.actor.ppo_max_token_len_per_gpu == 12000 + replayed.prompt_limit
+
+
 def test_stock_gets_an_installed_liger_only_on_a_gpu(monkeypatch):
     monkeypatch.setattr(arms, "find_spec", lambda name: name == "liger_kernel")
-    assert (arms.likely_best(on_cpu=False), arms.likely_best(on_cpu=True)) == ("fsdp+liger", "fsdp")
+    assert (arms.likely_best(on_cpu=False), arms.likely_best(on_cpu=True)) == ("fsdp+poll+liger", "fsdp+poll")
 
 
 def test_every_setting_of_the_job_is_the_same_in_the_stock_arms():
     setting, workload = gpu(79), WORKLOADS["a"]
-    job = set(arms.amdllm(setting, workload))
+    job = set(arms.amdllm(setting, workload)) - {"+recipe=grpo_qwen"}
     assert job <= set(arms.published(setting, workload)) & set(arms.best(setting, workload, "fsdp"))
 
 
