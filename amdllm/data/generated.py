@@ -6,7 +6,9 @@ Options follow the name, as in `reasoning-gym:chain_sum:size=500:max_terms=3`.
 import json
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -18,6 +20,8 @@ Row = dict[str, Any]
 # Row i has the seed `first + i`, so training and validation never share one.
 FIRST_SEED, SIZE = {True: 0, False: 10**9}, {True: 10_000, False: 500}  # By whether the rows are for training.
 MAX_ROWS = 10**7
+# A small task draws the same question from many seeds, so one question in four is kept for validation alone.
+HELD_OUT_ONE_IN, MAX_DRAWS = 4, 64
 ANSWER_INSTRUCTION = "Put your final answer between <answer> and </answer>."
 PACKAGES = {"reasoning-gym": "reasoning-gym", "verifiers": "'verifiers>=0.4'"}
 
@@ -43,12 +47,20 @@ def generate(name: str, is_training: bool) -> Iterator[Record]:
 def _from_reasoning_gym(task: str, options: dict[str, Any], is_training: bool) -> Iterator[Row]:
     import reasoning_gym
 
+    is_split = "seed" not in options
     options = {"size": SIZE[is_training], "seed": FIRST_SEED[is_training]} | options
-    _checked_size(options["size"])
-    for index, entry in enumerate(reasoning_gym.create_dataset(task, **options)):
+    size = _checked_size(options["size"])
+    seeds = [FIRST_SEED[is_training] + size * draw for draw in range(MAX_DRAWS)] if is_split else [options["seed"]]
+    drawn = (entry for seed in seeds for entry in reasoning_gym.create_dataset(task, **options | {"seed": seed}))
+    kept = (entry for entry in drawn if not is_split or _is_held_out(entry["question"]) != is_training)
+    for index, entry in enumerate(islice(kept, size)):
         prompt = [{"role": "user", "content": f"{entry['question'].strip()}\n\n{ANSWER_INSTRUCTION}"}]
         extra_info = {"index": index, "entry": repr(_as_literal(entry)), "options": json.dumps(options)}
         yield _row(f"reasoning-gym/{task}", prompt, str(entry["answer"] or ""), extra_info)
+
+
+def _is_held_out(question: str) -> bool:
+    return zlib.crc32(question.strip().encode()) % HELD_OUT_ONE_IN == 0
 
 
 def _as_literal(value: Any) -> Any:

@@ -45,6 +45,14 @@ def test_options_reach_the_task_and_validation_gets_other_problems():
     }
 
 
+def test_a_task_with_few_questions_never_validates_on_one_that_it_trains_on():
+    name = "reasoning-gym:chain_sum:size=300:max_terms=2:max_digits=1"
+    train, held_out = rows_of(name), rows_of(name, splits=SPLITS[VALIDATION])
+    assert len(train) == len(held_out) == 300
+    assert {str(row["prompt"]) for row in train}.isdisjoint(str(row["prompt"]) for row in held_out)
+    assert rows_of(f"{name}:seed=3") == rows_of(f"{name}:seed=3", splits=SPLITS[VALIDATION])
+
+
 @pytest.mark.parametrize("name", ["no_such_task", "chain_sum:no_such_option=1", "chain_sum:500", "chain_sum:size=0"])
 def test_a_bad_name_or_option_is_refused(name):
     with pytest.raises(DataError, match=f"reasoning-gym:{name}"):
