@@ -74,6 +74,7 @@ def test_the_promised_recipes_ship():
     assert set(NAMES) >= {*for_gpus, *ON_CPU}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("platform", INSTINCT_GIB)
 @pytest.mark.parametrize("name", NAMES)
 def test_every_recipe_plans_cleanly_on_every_instinct_gpu(name, platform):
@@ -99,6 +100,7 @@ def test_the_modes_plan_cleanly_over_the_demo(modes):
     assert_verl_would_run(planned)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("name", MARKED_NAMES)
 def test_every_recipe_adapts_its_sizes_to_the_gpus(name, machine):

@@ -86,6 +86,7 @@ def test_the_plan_plays_an_episode_and_says_what_is_wrong(tmp_path, methods, mes
     assert message in problem.message
 
 
+@pytest.mark.integration
 def test_evaluate_plays_whole_episodes_and_counts_one_that_fails(tmp_path):
     folder = trained_run(tmp_path / "run")
     step = "'say', (len(messages) == 6) / ('sky' not in messages[0]['content']), len(messages) == 6"

@@ -208,6 +208,7 @@ def test_the_adapter_alone_gives_peft_the_merged_model(run, saved):
     assert not (out / "model").exists() and ModelCard.load(out / "adapter/README.md").data.library_name == "peft"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("is_private", [True, False])
 def test_a_push_uploads_only_the_exports_files_and_never_to_a_public_repository_unasked(run, is_private):
     requests = {}

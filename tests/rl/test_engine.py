@@ -8,7 +8,7 @@ from amdllm.rl.fast import engine as engine_module
 from tests.support.engines import build_engine, infer, plain_log_probs, train_step
 from tests.support.models import write_random_model
 
-pytestmark = pytest.mark.usefixtures("one_rank")
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("one_rank")]
 
 
 @pytest.fixture
