@@ -100,9 +100,9 @@ def test_the_modes_plan_cleanly_over_the_demo(modes):
     assert_verl_would_run(planned)
 
 
-@pytest.mark.integration
+@pytest.mark.modes
 @pytest.mark.parametrize("machine", MACHINES)
-@pytest.mark.parametrize("name", MARKED_NAMES)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_recipe_adapts_its_sizes_to_the_gpus(name, machine):
     assert_verl_would_run(plan(*offline(name), "platform=auto", "memory.check=false", nodes=MACHINES[machine]))
 

@@ -133,6 +133,7 @@ def test_a_resume_that_changes_the_experiment_is_refused_with_the_difference(ref
     assert "total_training_steps" not in refused.result.stderr
 
 
+@pytest.mark.long
 def test_with_permission_the_changes_take_effect(project, first, second):
     assert second.metrics[:2] == first.rows
     assert second.series("actor/lr") == [3e-3, 0] and second.series("critic/score/min")[1] >= 0
@@ -142,6 +143,7 @@ def test_with_permission_the_changes_take_effect(project, first, second):
     assert all(getattr(old[n], "_local_tensor", old[n]).equal(getattr(new[n], "_local_tensor", new[n])) for n in old)
 
 
+@pytest.mark.long
 def test_the_records_give_both_periods(project, second):
     periods = second.json("experiment.json")["periods"]
     assert [(period["first_step"], period["settings"][LR]) for period in periods] == [(1, 3e-3), (2, 0)]
@@ -155,6 +157,7 @@ def test_the_records_give_both_periods(project, second):
     assert "| 0.003, then 0 from step 2 |" in card and "GRPO and RLOO" in card and str(project.root) not in card
 
 
+@pytest.mark.long
 def test_evaluate_works_from_any_folder_without_the_users_files(project, second, tmp_path):
     shutil.rmtree(project.files)
     flags = ["--no-base", "--samples", 1, "--cpu", "--out", "out.jsonl"]

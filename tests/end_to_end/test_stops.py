@@ -46,6 +46,7 @@ def test_a_corrupted_weight_sync_stops_the_run_before_the_update(step, argv, tmp
     assert step == 1 or max(stopped.series(GAP)) < 0.05
 
 
+@pytest.mark.long
 def test_a_prompt_is_never_cut_and_the_cause_of_lost_responses_is_in_every_record(tmp_path):
     (tmp_path / "wordy.py").write_text(AGENT)
     (tmp_path / "agents.yaml").write_text("- {name: wordy, _target_: wordy.Wordy}")

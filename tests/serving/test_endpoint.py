@@ -156,6 +156,7 @@ def test_generation_stops_when_the_client_disconnects(server, stream):
     assert 0 < server.metric("amdllm_engine_generation_tokens_total") < 40_000
 
 
+@pytest.mark.long
 def test_under_load_replicas_go_from_1_to_2_and_back_with_no_failed_request(server):
     clients, fewer, done = BATCH + 1, threading.Event(), threading.Event()
 

@@ -59,6 +59,7 @@ def test_a_replay_is_repeatable_and_writes_every_batch_size(tmp_path):
     assert other.returncode == 2 and "results of another job: here recording is" in other.stderr
 
 
+@pytest.mark.long
 def test_ctrl_c_and_kill_9_resume_with_no_trial_repeated(tmp_path):
     folder, watch = tmp_path / "run", Watch()
     argv = [f"tune.replay={write_recording(tmp_path / 'sweep.json')}", f"run.dir={folder}"]
