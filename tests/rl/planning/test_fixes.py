@@ -64,7 +64,7 @@ def fixes_for_lost_responses(planned):
     return [problem.fix for problem in planned.problems if "lost a mini-batch of" in problem.message]
 
 
-@settings(derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck))
 @given(
     argv=st.lists(st.sampled_from(OVERRIDES), min_size=4, max_size=12),
     estimator=st.sampled_from(["grpo", "gae"]),
