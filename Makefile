@@ -102,7 +102,7 @@ test-vllm-26.09: install-vllm
 	TRITON_INTERPRET=1 $(call contract,.venv-vllm) tests/contract/interpreted
 
 # The tests of the patches and of amdllm's own kernels are contracts with verl, Ray, transformers and Triton.
-# `make test-26.11` has the other families.
+# Five model families run here, and all of them in `make test-26.11`.
 test-vllm-26.11: install-26.11
 	$(call contract,.venv-26.11) tests/contract/compiled
 	TRITON_INTERPRET=1 $(call contract,.venv-26.11) tests/contract/interpreted

@@ -23,7 +23,14 @@ import triton
 from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
-from amdllm.kernels.paged_attention import Batch, Schedule, Tile, default_tile, paged_attention, reference_attention
+from amdllm.kernels.paged_attention import (
+    AttentionTile,
+    PagedBatch,
+    Schedule,
+    default_tile,
+    paged_attention,
+    reference_paged_attention,
+)
 from benchmarks.kernel_results import add_results
 
 HEADS, KV_HEADS, HEAD_SIZE, PAGE = 28, 4, 128, 16
@@ -47,19 +54,19 @@ class Case:
         table = torch.randperm(requests * columns).int().view(requests, columns)
         table[:, : shared // PAGE] = table[torch.arange(requests) // GROUP * GROUP, : shared // PAGE]
         starts = torch.arange(requests + 1).int() * queries
-        self.batch = Batch(starts, torch.tensor(lengths).int(), table, requests * queries, queries)
+        self.batch = PagedBatch(starts, torch.tensor(lengths).int(), table, requests * queries, queries)
         self.queries = torch.randn(requests * queries, HEADS, HEAD_SIZE, dtype=dtype)
         self.keys, self.values = torch.randn(2, requests * columns, PAGE, KV_HEADS, HEAD_SIZE, dtype=dtype)
         self.longest, self.shares = max(lengths), bool(shared)
         distinct = sum(lengths) - shared * (requests - requests // GROUP)
         self.bytes = 2 * distinct * KV_HEADS * HEAD_SIZE * dtype.itemsize
         inputs = (each.float() for each in (self.queries, self.keys, self.values))
-        self.expected = reference_attention(*inputs, self.batch, SCALE)
+        self.expected = reference_paged_attention(*inputs, self.batch, SCALE)
 
-    def schedule(self, tile: Tile) -> Schedule:
+    def schedule(self, tile: AttentionTile) -> Schedule:
         return Schedule.of(self.batch, HEADS, self.keys.shape, tile)
 
-    def amdllm(self, tile: Tile) -> Call:
+    def amdllm(self, tile: AttentionTile) -> Call:
         schedule = self.schedule(tile)
         return lambda: paged_attention(self.queries, self.keys, self.values, schedule, SCALE)
 

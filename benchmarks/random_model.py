@@ -44,7 +44,7 @@ ARCHITECTURES = {
         "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0, "router_aux_loss_coef": 0.0,
     },
 }  # fmt: skip
-# Qwen3.5 is published with a vision tower, and verl packs batches only for that form. No benchmark runs the tower.
+# Qwen3.5 is published with a vision tower, and verl packs batches only for that form. This one has a single layer.
 TOWER = {"depth": 1, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2048}
 LOGIT_DEVIATION = 3.0
 EXPERT_GAIN = 3  # With much more, rounding alone changes the routing, and then the output.

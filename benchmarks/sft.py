@@ -4,7 +4,7 @@
 
 Both train on the same batches of GSM8K's solutions, with float32 weights, bfloat16 on a GPU, and no gradient
 checkpointing. The first losses should be close: TRL also trains on the line break after a response. A step is timed by
-the same two callbacks on both sides, and the first two are left out. The ratio is to TRL's fastest arm. Without
+the Trainer's callbacks on both sides, after two that warm up. The ratio is to TRL's fastest arm. Without
 flash-attn, TRL gets step/stand_in/ for `padding_free`.
 """
 
@@ -64,6 +64,7 @@ def train_with_trl(given: argparse.Namespace, options: list[str], folder: Path) 
 
 
 def conversations(given: argparse.Namespace) -> list[dict]:
+    """Without GSM8K's `####`, for which amdllm would add an instruction to the prompt."""
     rows = map(json.loads, given.data.read_text().splitlines()[: given.batch * (given.steps + WARM_UP)])
     return [
         {

@@ -17,11 +17,12 @@ from amdllm.core.problems import first_line
 from amdllm.data.records import DataError, Record
 
 Row = dict[str, Any]
-# Row i has the seed `first + i`, so training and validation never share one.
+# Seeds count up from the first, so training and validation never share one.
 FIRST_SEED, SIZE = {True: 0, False: 10**9}, {True: 10_000, False: 500}  # By whether the rows are for training.
 MAX_ROWS = 10**7
 # A small task draws the same question from many seeds, so one question in four is kept for validation alone.
-HELD_OUT_ONE_IN, MAX_DRAWS = 4, 64
+HELD_OUT_ONE_IN = 4
+MAX_DRAWS = 64  # The datasets of `size` problems that are drawn, at most, to fill one split.
 ANSWER_INSTRUCTION = "Put your final answer between <answer> and </answer>."
 PACKAGES = {"reasoning-gym": "reasoning-gym", "verifiers": "'verifiers>=0.4'"}
 

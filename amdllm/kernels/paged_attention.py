@@ -17,27 +17,27 @@ from torch import Tensor
 MIN_SHARED_TOKENS = 256  # A shorter prefix saves less than its partial results cost to write and merge.
 
 
-class Tile(NamedTuple):
-    keys: int  # In one step of a program's loop.
-    shared_rows: int  # Pairs of a query and a head, for which a program reads shared pages.
-    programs: int  # About as many are launched for long contexts.
+class AttentionTile(NamedTuple):
+    keys: int  # The keys that one iteration of a program's loop reads.
+    max_rows: int  # The most (query, head) pairs in one program.
+    programs: int  # Long contexts are cut into spans for about this many programs.
     min_span: int
     num_warps: int
     num_stages: int
 
 
-def default_tile(head_size: int, value_bytes: int = 2) -> Tile:
+def default_tile(head_size: int, value_bytes: int = 2) -> AttentionTile:
     """Chosen to fit gfx942's LDS and registers, not by timing."""
     side = 64 if head_size * value_bytes <= 256 else 32 if head_size * value_bytes <= 512 else 16
-    return Tile(keys=min(side, 32), shared_rows=side, programs=1024, min_span=256, num_warps=4, num_stages=2)
+    return AttentionTile(keys=min(side, 32), max_rows=side, programs=1024, min_span=256, num_warps=4, num_stages=2)
 
 
-class Batch(NamedTuple):
+class PagedBatch(NamedTuple):
     """A step's requests, laid out as in vLLM. One that only pads a graph has a length of 0."""
 
     query_starts: Tensor  # Each request's first token, and then the end of the last request's tokens.
     lengths: Tensor  # With the queries, whose keys and values are already in the cache.
-    table: Tensor  # [requests, pages]
+    table: Tensor  # vLLM's block table, [requests, pages]. A page is one of its KV blocks.
     tokens: int
     max_queries: int
 
@@ -46,9 +46,8 @@ class Spans(NamedTuple):
     """The work of one launch. A bundle is a run of tokens in `order` that read the same keys in one tile."""
 
     order: Tensor
-    records: (
-        Tensor  # Request, first key, end of keys, the bundle's place in `order`, its size, the span's number in it.
-    )
+    # A row for each span: its request, first key and end, its bundle's start in `order` and size, and its index there.
+    records: Tensor
     counts: Tensor  # Of each token's spans.
     bundle_size: int
 
@@ -62,13 +61,13 @@ class Schedule(NamedTuple):
     slot_bounds: Tensor
     slots: int
     window: int | None
-    tile: Tile
+    tile: AttentionTile
 
     @classmethod
     def of(
-        cls, batch: Batch, heads: int, cache: torch.Size, tile: Tile, window: int | None = None, shares: bool = True
+        cls, batch: PagedBatch, heads: int, cache: torch.Size, tile: AttentionTile, window: int | None = None
     ) -> Self:
-        """`cache` is [pages, page size, KV heads, head size]. `shares` looks for pages that requests have in common."""
+        """`cache` is [pages, page size, KV heads, head size]."""
         pages, page_size, kv_heads, _ = cache
         requests, grouped = len(batch.lengths), heads // kv_heads
         tokens = torch.arange(batch.tokens, device=batch.lengths.device)
@@ -78,16 +77,16 @@ class Schedule(NamedTuple):
         positions = context[request] + tokens - batch.query_starts[request]
 
         def cut(group: Tensor, first: Tensor, last: Tensor, rows: int) -> Spans:
-            size = max(min(rows, tile.shared_rows) // grouped, 1)
+            size = max(min(rows, tile.max_rows) // grouped, 1)
             bundles = min(requests * math.ceil(batch.max_queries / size), batch.tokens)
             return _cut(group.where(is_real, requests), request, first, last, size, bundles, kv_heads, tile)
 
         start, launches = torch.zeros_like(tokens), []
         if window:
             start = (context[request] + 1 - window).clamp(min=0)
-        elif shares:
+        else:
             leader, shared = _shared_prefixes(batch.table, context // page_size, pages, page_size)
-            launches.append(cut(leader[request], start, shared[request] * is_real, tile.shared_rows))
+            launches.append(cut(leader[request], start, shared[request] * is_real, tile.max_rows))
             start = shared[request]
         launches.append(cut(request, start, end, batch.max_queries * grouped))
 
@@ -112,8 +111,8 @@ def paged_attention(queries: Tensor, keys: Tensor, values: Tensor, schedule: Sch
     return kernels.merge(partials, log_sums, schedule.slot_bounds, queries.dtype)
 
 
-def reference_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float, window: int | None = None
+def reference_paged_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float, window: int | None = None
 ) -> Tensor:
     output, page_size = torch.zeros_like(queries), keys.shape[1]
     starts, lengths = batch.query_starts.tolist(), batch.lengths.tolist()
@@ -151,7 +150,14 @@ def _shared_prefixes(table: Tensor, full_pages: Tensor, pages: int, page_size: i
 
 
 def _cut(
-    group: Tensor, request: Tensor, start: Tensor, end: Tensor, size: int, bundles: int, kv_heads: int, tile: Tile
+    group: Tensor,
+    request: Tensor,
+    start: Tensor,
+    end: Tensor,
+    size: int,
+    bundles: int,
+    kv_heads: int,
+    tile: AttentionTile,
 ) -> Spans:
     """Put each group's tokens into bundles of `size`, and cut each bundle's keys into spans."""
     group, order = group.sort(stable=True)

@@ -97,8 +97,11 @@ def attention_implementation(hf_config: Any, name: str | Mapping[str, str], keep
         layer.forward = forward
 
 
-def global_sizes_readable() -> AbstractContextManager[None]:
-    """verl reads one count of KV heads, to check it for Ulysses. transformers 5.16 raises where layers differ in it."""
+def allow_global_layer_attributes() -> AbstractContextManager[None]:
+    """Let verl read `num_key_value_heads`, which transformers 5.16 refuses if it differs by layer, as in Gemma 4.
+
+    verl only checks that it suits the Ulysses size.
+    """
     from transformers import PreTrainedConfig
 
     return replaced(PreTrainedConfig, "allow_global_per_layer_attribute_access", True)

@@ -25,7 +25,7 @@ STOCK_OPTIONS = {
     "torch": "A.model.use_fused_kernels=true A.model.fused_kernel_options.impl_backend=torch",
     "liger": "A.model.use_liger=true",
     "loop": "A.model.external_lib=benchmarks.step.expert_loop",
-    # Only whole steps show the rest. The journal keeps every choice that was run, and a ratio takes the fastest.
+    # The options below affect only whole steps, so engine.py cannot rank them. A ratio takes the fastest run.
     "poll": f"trainer.v1.sampler.custom_sampler.path={HERE / 'sampler.py'} "
     "trainer.v1.sampler.custom_sampler.name=ShortPoll",
     "older_trainer": "trainer.use_v1=false",
@@ -45,7 +45,7 @@ NOT_INHERITED = ("VERL_", "AMDLLM_", "VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CA
 
 # On a smaller GPU, vLLM with sleep mode off would leave micro-batches too small.
 NO_SLEEP_FROM_GIB, NO_SLEEP_SHARE = 100, 0.2
-# The raw log-probabilities are the policy's. The processed ones would be those of a certain token.
+# After the forcing, every processed log-probability would be 0. The raw ones are the policy's.
 REPLAY = f"{ENGINE}.logits_processors=['benchmarks.step.replay:Replay'] ++A.rollout.logprobs_mode=raw_logprobs"
 # Without expandable segments, vLLM with sleep mode off grew from 30 to 87 GiB, and the update ran out of memory.
 NO_SLEEP = f"""
@@ -66,7 +66,7 @@ def _memory(setting: Setting, workload: Workload) -> StockMemory:
     if workload.architecture == "qwen-1.5b":
         return StockMemory(38, 6, 4.2e6)
     if workload.architecture == "qwen3.5-2b":
-        return StockMemory(45, 7, 5.2e6)
+        return StockMemory(45, 7, 5.2e6)  # Scaled from the 1.5B's, and not yet compared with a run's peak.
     billions = 0.622 * (1 + setting.expert_layers)  # The two embeddings together are as large as a layer.
     return StockMemory(20 * billions + 9, 2 * billions + 3, 1e6 + 0.25e6 * setting.expert_layers)
 

@@ -7,7 +7,7 @@ import torch
 from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext, LogitsProcessor, LogitsProcRequestState
 
-CERTAIN = 1e4
+FORCED_LOGIT = 1e4
 
 
 class Replay(LogitsProcessor):
@@ -25,4 +25,4 @@ class Replay(LogitsProcessor):
 
     def apply(self, logits: torch.Tensor, ctx: LogitsContext) -> torch.Tensor:
         positions = ctx.pos.clamp(max=self.following.shape[1] - 1)  # A draft may pass the model's length.
-        return logits.scatter_(1, self.following[ctx.expanded_idx_mapping, positions][:, None], CERTAIN)
+        return logits.scatter_(1, self.following[ctx.expanded_idx_mapping, positions][:, None], FORCED_LOGIT)

@@ -75,7 +75,7 @@ class Setting:
         scripted = (TINY_WORKLOADS if self.on_cpu else WORKLOADS).get(name)
         if not (scripted or given.responses):
             raise SystemExit(f"Workload {name} replays recorded responses: give --responses.")
-        architecture = (scripted or Workload).architecture
+        architecture = scripted.architecture if scripted else Replayed.architecture
         if not self.model(architecture).exists():
             self._write_model(architecture, given.tokenizer)
         tokenizer = AutoTokenizer.from_pretrained(self.model(architecture))

@@ -74,7 +74,7 @@ WORKLOADS = {
 }
 WORKLOADS["moe"] = replace(WORKLOADS["a"], architecture="qwen3-30b")
 WORKLOADS["hybrid"] = replace(WORKLOADS["a"], architecture="qwen3.5-2b")
-# Random weights sample random tokens, so drafts cannot help here.
+# Random weights sample random tokens, so drafts cannot help here. The name seeds the lengths of the recorded runs.
 WORKLOADS["long_random"] = Workload(
     "long", prompts=16, samples=8, prompt_tokens=None, prompt_limit=512, has_kl_loss=False, has_ties=False,
     response_tokens=2500, response_limit=8192, length_sigma=0.8,

@@ -58,7 +58,7 @@ def attention_settings(kernel, dtype, aligned):
     tile, module = default_tile(size, 4 if dtype == "fp32" else 2), paged_attention_triton
     known = {"HEADS": 28, "GROUPED": 7, "HEAD_SIZE": size, "PAGE": 16, "WINDOW": 0 if aligned else 1024}
     known |= {"QUERY_STRIDE": 36 * size, "PAGE_STRIDE": 128 * size, "SLOT_STRIDE": 4 * size, "HEAD_STRIDE": size}
-    known |= {"KEYS": tile.keys, "ROWS": tile.shared_rows, "SLOTS": module.MERGED_AT_ONCE}
+    known |= {"KEYS": tile.keys, "ROWS": tile.max_rows, "SLOTS": module.MERGED_AT_ONCE}
     warps = module.MERGE_WARPS if kernel is module.merge_kernel else tile.num_warps
     return known, ATTENTION_TYPES, {"num_warps": warps, "num_stages": tile.num_stages}
 

@@ -5,7 +5,13 @@ from random import Random
 import pytest
 import torch
 
-from amdllm.kernels.paged_attention import Batch, Schedule, default_tile, paged_attention, reference_attention
+from amdllm.kernels.paged_attention import (
+    PagedBatch,
+    Schedule,
+    default_tile,
+    paged_attention,
+    reference_paged_attention,
+)
 
 pytestmark = pytest.mark.integration
 PAGE, HEADS, KV_HEADS = 16, 6, 2
@@ -23,7 +29,7 @@ def batch_of(requests, device, padding=0):
     starts = [0, *accumulate(request[1] for request in requests)]
     fields = starts, [request[0] for request in requests], [row + [0] * (width - len(row)) for row in rows]
     tensors = (torch.tensor(field, dtype=torch.int32, device=device) for field in fields)
-    return Batch(*tensors, starts[-1] + padding, max(request[1] for request in requests))
+    return PagedBatch(*tensors, starts[-1] + padding, max(request[1] for request in requests))
 
 
 def inputs_of(batch, head_size, dtype, heads=HEADS):
@@ -41,7 +47,7 @@ def inputs_of(batch, head_size, dtype, heads=HEADS):
 def check(batch, head_size=64, dtype=torch.float32, window=None, tile=SMALL, heads=HEADS):
     inputs, scale = inputs_of(batch, head_size, dtype, heads), 2 * head_size**-0.5
     schedule = Schedule.of(batch, heads, inputs[1].shape, tile, window)
-    expected = reference_attention(*(each.double() for each in inputs), batch, scale, window)
+    expected = reference_paged_attention(*(each.double() for each in inputs), batch, scale, window)
     tolerance = 1e-5 if dtype == torch.float32 else 3 * torch.finfo(dtype).eps
     torch.testing.assert_close(
         paged_attention(*inputs, schedule, scale).double(), expected, atol=tolerance, rtol=tolerance
@@ -123,4 +129,4 @@ def test_a_captured_graph_follows_new_lengths(device):
         output = attend()
     batch.lengths.copy_(torch.tensor([600, 40]))
     graph.replay()
-    torch.testing.assert_close(output, reference_attention(*inputs, batch, 0.125), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(output, reference_paged_attention(*inputs, batch, 0.125), atol=1e-4, rtol=1e-4)

@@ -29,9 +29,9 @@ from amdllm.patches.verl_workers import (
     PACKS_RECURRENT_LAYERS,
     SYNCED_WEIGHTS,
     OptionalOffload,
+    allow_global_layer_attributes,
     attention_implementation,
     experts_kept_packed,
-    global_sizes_readable,
     with_checkpoint_names,
 )
 from amdllm.rl.config import is_wanted, wanted_here
@@ -95,7 +95,7 @@ class TunedEngine(OptionalOffload, FSDPEngineWithLMHead):
         self.choose_optimizer()
         torch.manual_seed(self.engine_config.seed)  # verl would start a critic's head and any adapter unseeded.
         keeps_layers = bool(self.tuned.mixer or self.must_pad)
-        with attention_implementation(model.hf_config, implementation, keeps_layers), global_sizes_readable():
+        with attention_implementation(model.hf_config, implementation, keeps_layers), allow_global_layer_attributes():
             super().initialize()
         if self.tuned.mixer:
             self.tuned.pack(self.module)
