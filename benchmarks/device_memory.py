@@ -4,6 +4,8 @@ import json
 import time
 from pathlib import Path
 
+import psutil
+
 GIB, SAMPLE_EVERY_S = 2**30, 0.01
 
 
@@ -15,12 +17,33 @@ class MemoryTrace:
         self.points = [(0.0, 0.0)]
 
     def sample(self) -> None:
-        if (used := round(used_gib() - self._own_gib, 2)) != self.points[-1][1]:
+        if (used := round(self.used_gib() - self._own_gib, 2)) != self.points[-1][1]:
             self.points.append((round(time.monotonic() - self._began, 2), used))
+
+    def used_gib(self) -> float:
+        return used_gib()
 
     @property
     def peak_gib(self) -> float:
         return max(used for _, used in self.points)
+
+
+class DescendantsTrace(MemoryTrace):
+    """What this process's descendants hold, by NVIDIA's driver. Other work may share the GPU."""
+
+    def __init__(self) -> None:
+        self._own_gib, self._began, self.points = 0.0, time.monotonic(), [(0.0, 0.0)]
+        self._is_ours: dict[int, bool] = {}
+
+    def used_gib(self) -> float:
+        import pynvml
+
+        pynvml.nvmlInit()
+        users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+        if new := {user.pid for user in users} - self._is_ours.keys():
+            descendants = {child.pid for child in psutil.Process().children(recursive=True)}
+            self._is_ours |= {pid: pid in descendants for pid in new}
+        return sum(user.usedGpuMemory for user in users if self._is_ours[user.pid]) / GIB
 
 
 def used_gib() -> float:

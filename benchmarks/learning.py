@@ -28,6 +28,7 @@ JOB = """
     actor_rollout_ref.rollout.enforce_eager=true actor_rollout_ref.rollout.gpu_memory_utilization=0.05
     +actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes=1G
     actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=8192
+    actor_rollout_ref.rollout.agent.num_workers=2 reward.num_workers=2
 """
 Validations = dict[int, list[dict]]  # By step, with the questions in one order.
 

@@ -7,7 +7,8 @@ limit and its prompts come near theirs, as the estimate assumes. The peak is all
 every 10 ms, less this script's own. FOLDER keeps each run with its trace, and a setting that has a result there is not
 run again.
 
-`two-ranks` runs under tests/stacks/one_card.py, and compares one rank's estimate with half of the peak.
+`two-ranks` runs under tests/stacks/one_card.py, and compares one rank's estimate with half of the peak. With --shared,
+only the run's own processes count, so the GPU need not be idle.
 """
 
 import argparse
@@ -18,9 +19,10 @@ import time
 from pathlib import Path
 
 import torch
-from device_memory import SAMPLE_EVERY_S, MemoryTrace, beside_estimate, planned_memory
+from device_memory import SAMPLE_EVERY_S, DescendantsTrace, MemoryTrace, beside_estimate, planned_memory
 from random_model import write_random_model
 
+ONE_CARD = Path(__file__).parents[1] / "tests/stacks/one_card.py"
 COMMON = """
     algorithm.adv_estimator=grpo data.train_batch_size=32 data.max_prompt_length=128 data.max_response_length=640
     A.actor.ppo_mini_batch_size=32 A.rollout.n=8 A.rollout.max_num_seqs=256 trainer.n_gpus_per_node=1
@@ -46,9 +48,8 @@ SETTINGS = {
 }
 
 
-def measure(argv: list[str], run: Path) -> dict:
-    trace = MemoryTrace()
-    training = subprocess.Popen([sys.executable, "-m", "amdllm.train", *argv, f"run.dir={run}"])
+def measure(argv: list[str], run: Path, trace: MemoryTrace, wrapper: list[str]) -> dict:
+    training = subprocess.Popen([*wrapper, sys.executable, "-m", "amdllm.train", *argv, f"run.dir={run}"])
     while training.poll() is None:
         trace.sample()
         time.sleep(SAMPLE_EVERY_S)
@@ -69,6 +70,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=["derived", "checkpointed", "ppo"])
     parser.add_argument("--overrides", nargs="+", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--shared", action="store_true")
     given = parser.parse_args()
     for name in given.settings:
         architecture, argv = SETTINGS[name]
@@ -78,5 +80,6 @@ if __name__ == "__main__":
                 write_random_model(model, architecture, given.tokenizer)
             job = f"{COMMON} {argv}".replace("A.", "actor_rollout_ref.").split()
             job += [f"model={model}", f"data.train_files={given.data}", *given.overrides]
-            result.write_text(json.dumps(measure(job, given.folder / name)))
+            trace, wrapper = DescendantsTrace() if given.shared else MemoryTrace(), [sys.executable, str(ONE_CARD)]
+            result.write_text(json.dumps(measure(job, given.folder / name, trace, wrapper * (name == "two-ranks"))))
         report(name, json.loads(result.read_text()))

@@ -67,8 +67,8 @@ class Case:
         return Schedule.of(self.batch, HEADS, self.keys.shape, tile)
 
     def amdllm(self, tile: AttentionTile) -> Call:
-        schedule = self.schedule(tile)
-        return lambda: paged_attention(self.queries, self.keys, self.values, schedule, SCALE)
+        schedule, output = self.schedule(tile), torch.empty_like(self.queries)
+        return lambda: paged_attention(self.queries, self.keys, self.values, schedule, SCALE, output)
 
     def triton_attn(self) -> Call:
         """With the threshold and the segments that vLLM's back end gives it."""

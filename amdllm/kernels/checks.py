@@ -12,12 +12,15 @@ from torch import Tensor
 
 from amdllm.kernels import gated_delta, layers
 from amdllm.kernels.attention import Attention, Packing, reference_attention
+from amdllm.kernels.drafts import draft_tokens, reference_drafts
 from amdllm.kernels.experts import fused_experts, reference_experts
 from amdllm.kernels.experts_tiles import Tiles
 from amdllm.kernels.head import Passes, fused_head, reference_head
+from amdllm.kernels.sampling import SampledBatch, sample_and_verify
 
 # Rounding alone stays under a third of these. A wrong index, mask or scale gives errors near 1.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+MAX_CHI_SQUARE = 30  # Of four counts. A right sampler exceeds it once in a million times.
 
 Operation = Callable[..., Sequence[Tensor]]
 
@@ -179,6 +182,42 @@ def relative_errors(operation: Operation, reference: Operation, inputs: Sequence
     actual = _outputs_and_gradients(operation, inputs)
     expected = _outputs_and_gradients(reference, [tensor.double() for tensor in inputs])
     return [float((ours - exact).norm() / exact.norm()) for ours, exact in zip(actual, expected, strict=True)]
+
+
+def check_sampling(vocabulary: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Draw from four likely tokens, with drafts of the first, and compare the counts and the log-probabilities."""
+    requests, ids = 64 if device.type != "cpu" else 4, torch.tensor([0, 1, vocabulary // 2, vocabulary - 1])
+    logits = torch.full((2 * requests, vocabulary), -30.0, dtype=dtype, device=device)
+    logits[:, ids] = torch.tensor([1.0, 0.0, -0.5, 0.5], dtype=dtype, device=device)
+    expected, counts = logits[0].double().log_softmax(0).cpu(), torch.zeros(vocabulary)
+    with device:
+        rows, slots, ones = torch.arange(2 * requests), torch.arange(requests), torch.ones(requests)
+        starts, drafts = torch.arange(0, 2 * requests + 1, 2).int(), torch.zeros_like(rows).int()
+    for repeat in range(requests // 4):
+        batch = SampledBatch(starts, rows, drafts, rows % 2, slots, ones.int(), ones, slots + repeat * requests, 2)
+        sampled = sample_and_verify(logits, logits, batch)
+        first = sampled.tokens[:, 0].cpu()
+        if not torch.equal(sampled.counts.cpu(), 1 + (first == 0).int()):
+            raise MismatchError("it keeps a wrong draft, or drops a right one")
+        require_close(sampled.row_log_probs[::2, 0].cpu(), expected[first].float())
+        counts += first.bincount(minlength=vocabulary)
+    wanted = counts.sum() * expected[ids].exp()
+    if counts[ids].sum() < counts.sum() or ((counts[ids] - wanted) ** 2 / wanted).sum() > MAX_CHI_SQUARE:
+        raise MismatchError("its tokens do not follow the logits")
+
+
+def check_drafts(device: torch.device) -> None:
+    tokens = torch.randint(4, (3, 1200), generator=torch.Generator().manual_seed(0), dtype=torch.int32).to(device)
+    lengths = torch.tensor([1200, 5, 700], dtype=torch.int32, device=device)
+    inputs = tokens, lengths, torch.tensor([[0, 1], [1, 2], [2, -1]], device=device), 7
+    if not torch.equal(draft_tokens(*inputs), reference_drafts(*inputs)):
+        raise MismatchError("its drafts differ from the reference's")
+
+
+def require_close(found: Tensor, expected: Tensor) -> None:
+    error, tolerance = (found.double() - expected).norm() / expected.double().norm(), TOLERANCE[found.dtype]
+    if not error < tolerance:  # Written so that NaN fails.
+        raise MismatchError(f"it is {error:.1e} away from its reference, and {tolerance:.0e} is allowed")
 
 
 def _require_agreement(operation: Operation, reference: Operation, inputs: Sequence[Tensor]) -> None:

@@ -284,6 +284,17 @@ def _seconds_for(call: Call, device: torch.device) -> float:
     return start.elapsed_time(end) / 1e3
 
 
+def as_graph(call: Call, device: torch.device) -> Call:
+    """The call, captured in a graph if it runs on a GPU."""
+    if device.type == "cpu":
+        return call
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    graph.inputs = call  # type: ignore[attr-defined]  # A graph does not keep them alive.
+    return graph.replay
+
+
 def _with_backward(operation: Callable[..., Tensor], *inputs: Tensor) -> Call:
     @torch.enable_grad()
     def call() -> None:

@@ -34,7 +34,7 @@ def reference_drafts(tokens: Tensor, lengths: Tensor, sources: Tensor, count: in
     size = best // len(at)
     first = (best % len(at) + 1).where(size > 0, (ends - 1).clamp(min=0))
     steps = torch.arange(count, device=tokens.device) % (ends - first).clamp(min=1)[..., None]
-    return _from_best_source(texts.gather(2, first[..., None] + steps), size)
+    return _from_best_source(texts.gather(2, first[..., None] + steps).to(sources.dtype), size)
 
 
 def _from_best_source(drafts: Tensor, match_sizes: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ BLOCK, NUM_WARPS = 1024, 4
 
 def draft_from_each_source(tokens: Tensor, lengths: Tensor, sources: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each source's draft, and the number of tokens that matched before it."""
-    drafts, sizes = tokens.new_empty(*sources.shape, count), torch.empty_like(sources)
+    drafts, sizes = sources.new_empty(*sources.shape, count), torch.empty_like(sources)
     draft_kernel[sources.shape](
         tokens, lengths, sources, drafts, sizes, tokens.stride(0),
         COUNT=count, PADDED_COUNT=triton.next_power_of_2(count), MAX_MATCH=MAX_MATCH, BLOCK=BLOCK, num_warps=NUM_WARPS,
@@ -40,6 +40,6 @@ def draft_kernel(
         best = tl.maximum(best, tl.where(size > 0, size * width + at, 0))
     match = tl.max(best)
     first, steps = tl.where(match > 0, match % width + 1, end - 1), tl.arange(0, PADDED_COUNT)
-    draft = tl.load(text + first + steps % (end - first), mask=(steps < COUNT) & (end > 0), other=0)
+    draft = tl.load(text + first + steps % (end - first), mask=steps < tl.where(end > 0, COUNT, 0), other=0)
     tl.store(drafts + pair * COUNT + steps, draft, mask=steps < COUNT)
     tl.store(sizes + pair, match // width)

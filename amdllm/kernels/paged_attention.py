@@ -14,6 +14,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+MAX_QUERIES = 8
+HEAD_SIZES = (64, 128, 256)
 MIN_SHARED_TOKENS = 256  # A shorter prefix saves less than its partial results cost to write and merge.
 
 
@@ -26,14 +28,18 @@ class AttentionTile(NamedTuple):
     num_stages: int
 
 
-def default_tile(head_size: int, value_bytes: int = 2) -> AttentionTile:
-    """Chosen to fit gfx942's LDS and registers, not by timing."""
+def default_tile(head_size: int, value_bytes: int = 2, is_instinct: bool = bool(torch.version.hip)) -> AttentionTile:
+    """Instinct's is chosen to fit gfx942's LDS and registers, not by timing."""
     side = 64 if head_size * value_bytes <= 256 else 32 if head_size * value_bytes <= 512 else 16
-    return AttentionTile(keys=min(side, 32), max_rows=side, programs=1024, min_span=256, num_warps=4, num_stages=2)
+    keys, stages = (min(side, 32), 2) if is_instinct else (side, 3)
+    return AttentionTile(keys=keys, max_rows=side, programs=1024, min_span=256, num_warps=4, num_stages=stages)
 
 
 class PagedBatch(NamedTuple):
-    """A step's requests, laid out as in vLLM. One that only pads a graph has a length of 0."""
+    """A step's requests, laid out as in vLLM. One that only pads a graph has a length of 0.
+
+    As under prefix caching, requests that have one page in common have the same tokens in all pages before it.
+    """
 
     query_starts: Tensor  # Each request's first token, and then the end of the last request's tokens.
     lengths: Tensor  # With the queries, whose keys and values are already in the cache.
@@ -43,22 +49,20 @@ class PagedBatch(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """The work of one launch. A bundle is a run of tokens in `order` that read the same keys in one tile."""
+    """The work of one launch. A bundle is the requests whose queries read a span together, named by the first."""
 
-    order: Tensor
-    # A row for each span: its request, first key and end, its bundle's start in `order` and size, and its index there.
-    records: Tensor
-    counts: Tensor  # Of each token's spans.
+    records: Tensor  # For each span: its bundle, its first key, its end, and its number among the bundle's spans.
+    members: Tensor  # A bundle's row has its requests, and then -1. Bundles of one request do not need it.
     bundle_size: int
 
 
 class Schedule(NamedTuple):
     """Made once in a step, for all layers with the same heads and window."""
 
-    table: Tensor
-    positions: Tensor
-    launches: list[tuple[Spans, Tensor]]  # Each with the slot of every token's first partial result.
-    slot_bounds: Tensor
+    batch: PagedBatch
+    queries: int  # A power of two that no request's queries exceed.
+    launches: list[Spans]
+    slot_bounds: Tensor  # Each request's first slot of partial results, and then the end of the last request's slots.
     slots: int
     window: int | None
     tile: AttentionTile
@@ -67,48 +71,36 @@ class Schedule(NamedTuple):
     def of(
         cls, batch: PagedBatch, heads: int, cache: torch.Size, tile: AttentionTile, window: int | None = None
     ) -> Self:
-        """`cache` is [pages, page size, KV heads, head size]."""
-        pages, page_size, kv_heads, _ = cache
-        requests, grouped = len(batch.lengths), heads // kv_heads
-        tokens = torch.arange(batch.tokens, device=batch.lengths.device)
-        request = torch.searchsorted(batch.query_starts[1:].long(), tokens, right=True).clamp(max=requests - 1)
-        is_real = tokens < batch.query_starts[-1]
-        end, context = batch.lengths[request] * is_real, batch.lengths - batch.query_starts.diff()
-        positions = context[request] + tokens - batch.query_starts[request]
+        """`cache` is the shape of the values: [pages, page size, KV heads, head size]."""
+        from amdllm.kernels import paged_schedule_triton as kernels
 
-        def cut(group: Tensor, first: Tensor, last: Tensor, rows: int) -> Spans:
-            size = max(min(rows, tile.max_rows) // grouped, 1)
-            bundles = min(requests * math.ceil(batch.max_queries / size), batch.tokens)
-            return _cut(group.where(is_real, requests), request, first, last, size, bundles, kv_heads, tile)
-
-        start, launches = torch.zeros_like(tokens), []
-        if window:
-            start = (context[request] + 1 - window).clamp(min=0)
-        else:
-            leader, shared = _shared_prefixes(batch.table, context // page_size, pages, page_size)
-            launches.append(cut(leader[request], start, shared[request] * is_real, tile.max_rows))
-            start = shared[request]
-        launches.append(cut(request, start, end, batch.max_queries * grouped))
-
-        counts = torch.stack([spans.counts for spans in launches], dim=1)
-        bounds = torch.nn.functional.pad(counts.flatten().cumsum(0), (1, 0)).int()
-        firsts = [bounds[number :: len(launches)].contiguous() for number in range(len(launches))]
-        slots = sum(len(spans.records) * spans.bundle_size for spans in launches)
-        return cls(
-            batch.table, positions.int(), list(zip(launches, firsts, strict=True)), firsts[0], slots, window, tile
-        )
+        _, page_size, kv_heads, _ = cache
+        requests, queries = len(batch.lengths), 1 << (batch.max_queries - 1).bit_length()
+        bundle_size = 1 if window else max(tile.max_rows // (queries * heads // kv_heads), 1)
+        wanted = min(max(tile.programs // kv_heads, 1), kernels.MIN_BLOCK)
+        launches, slot_bounds = kernels.cut_into_spans(batch, page_size, bundle_size, wanted, tile, window)
+        slots = sum(wanted * spans.bundle_size + requests for spans in launches)
+        return cls(batch, queries, launches, slot_bounds, slots, window, tile)
 
 
-def paged_attention(queries: Tensor, keys: Tensor, values: Tensor, schedule: Schedule, scale: float) -> Tensor:
-    """`queries` is [tokens, heads, head size]. `keys` and `values` are [pages, page size, KV heads, head size]."""
+def paged_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, schedule: Schedule, scale: float, outputs: Tensor
+) -> Tensor:
+    """`queries` and `outputs` are [tokens, heads, head size]. Tokens that no request has are not written.
+
+    `keys` and `values` are [pages, page size, KV heads, head size], with any strides. The keys' last dimension may be
+    split in two, as in vLLM's `ROCM_ATTN`.
+    """
     from amdllm.kernels import paged_attention_triton as kernels
 
     _, heads, head_size = queries.shape
-    partials = queries.new_empty(schedule.slots, heads, head_size, dtype=torch.float32)
-    log_sums = queries.new_empty(schedule.slots, heads, dtype=torch.float32)
-    for spans, first_slots in schedule.launches:
-        kernels.attend(queries, keys, values, partials, log_sums, schedule, spans, first_slots, scale)
-    return kernels.merge(partials, log_sums, schedule.slot_bounds, queries.dtype)
+    partials = queries.new_empty(schedule.slots, schedule.queries, heads, head_size, dtype=torch.float32)
+    log_sums = partials.new_empty(partials.shape[:-1])
+    split_keys = keys if keys.dim() == 5 else keys.unsqueeze(3)
+    for spans in schedule.launches:
+        kernels.attend(queries, split_keys, values, partials, log_sums, schedule, spans, scale)
+    kernels.merge(partials, log_sums, schedule, outputs)
+    return outputs
 
 
 def reference_paged_attention(
@@ -128,58 +120,18 @@ def reference_paged_attention(
     return output
 
 
-def _shared_prefixes(table: Tensor, full_pages: Tensor, pages: int, page_size: int) -> tuple[Tensor, Tensor]:
-    """Each request's leader, and the number of tokens that all of that leader's requests have in the same pages.
-
-    Requests are grouped by their last page that another request also has, and not by their first, which a system prompt
-    makes the same for all.
-    """
-    own, columns = (torch.arange(size, device=table.device) for size in table.shape)
-    is_full = columns < full_pages[:, None]
-    # Unused entries add 0. They are spread over the pages, or all their atomic additions would queue at page 0.
-    spread = table.long().where(is_full, (own[:, None] * len(columns) + columns) % pages)
-    users = own.new_zeros(pages).index_add_(0, spread.flatten(), is_full.flatten().long())
-    is_shared = (is_full & (users[spread] > 1)).cummin(dim=1).values
-    depth = is_shared.sum(dim=1)
-    last = spread[own, (depth - 1).clamp(min=0)].where(depth * page_size >= MIN_SHARED_TOKENS, pages + own)
-    leader = (last[:, None] == last).byte().argmax(dim=1)
-    follows = ((table == table[leader]) | ~is_shared).all(dim=1) & (depth == depth[leader])
-    leader = leader.where(follows, own)
-    has_company = (leader[:, None] == leader).sum(dim=1) > 1
-    return leader, depth * page_size * has_company
-
-
-def _cut(
-    group: Tensor,
-    request: Tensor,
-    start: Tensor,
-    end: Tensor,
-    size: int,
-    bundles: int,
-    kv_heads: int,
-    tile: AttentionTile,
-) -> Spans:
-    """Put each group's tokens into bundles of `size`, and cut each bundle's keys into spans."""
-    group, order = group.sort(stable=True)
-    places = torch.arange(len(order), device=order.device)
-    within = (places - torch.searchsorted(group, group)) % size
-    members = (torch.searchsorted(group, group, right=True) - places).clamp(max=size)
-    lengths = (end - start).clamp(min=0)[order]
-    wanted, is_first = max(tile.programs // kv_heads, 1), within == 0
-    even_share = _divided_up((lengths * is_first).sum(), wanted).clamp(min=tile.min_span)
-    counts = _divided_up(lengths, even_share)
-    span = _divided_up(lengths, counts.clamp(min=1) * tile.keys) * tile.keys
-    counts = _divided_up(lengths, span.clamp(min=1))
-
-    ends = (counts * is_first).cumsum(0)
-    numbers = torch.arange(wanted + bundles, device=order.device)
-    place = torch.searchsorted(ends, numbers, right=True).clamp(max=len(order) - 1)
-    token, number = order[place], numbers - (ends - counts)[place]
-    first = start[token] + number * span[place]
-    last = (first + span[place]).minimum(end[token]) * (numbers < ends[-1])
-    records = torch.stack([request[token], first, last, place, members[place], number], dim=1)
-    return Spans(order.int(), records.int(), torch.empty_like(counts).scatter_(0, order, counts), size)
-
-
-def _divided_up(dividend: Tensor, divisor: Tensor | int) -> Tensor:
-    return (dividend + divisor - 1) // divisor
+def example_batch(
+    requests: int, queries: int, prompt: int, response: int, siblings: int, cache: torch.Size, max_length: int,
+    device: torch.device,
+) -> PagedBatch:  # fmt: skip
+    """A batch to time. Responses have log-normal lengths, and all is shortened as far as the cache needs."""
+    pages, page_size, *_ = cache
+    drawn = (torch.randn(requests, generator=torch.Generator().manual_seed(0)) * 0.6).exp() * response
+    room = (pages - 1) * page_size - requests * (queries + page_size)
+    fit = min(max(room, 0) / float((prompt + drawn).sum()), (max_length - queries) / float(prompt + drawn.max()), 1)
+    lengths, shared = (fit * (prompt + drawn)).int() + queries, int(fit * prompt) // page_size
+    is_used = torch.arange(math.ceil(max_length / page_size)) * page_size < lengths[:, None]
+    table = (is_used.flatten().cumsum(0).view_as(is_used) * is_used % pages).int()
+    table[:, :shared] = table[torch.arange(requests) // siblings * siblings, :shared]
+    starts = torch.arange(requests + 1).int() * queries
+    return PagedBatch(starts.to(device), lengths.to(device), table.to(device), requests * queries, queries)

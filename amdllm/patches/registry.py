@@ -31,6 +31,7 @@ TESTED = {
 DISTRIBUTIONS = {"transfer_queue": "TransferQueue"}  # pip's name, where it differs from the import name.
 DECLARING_MODULES = (
     "ports", "ray", "transfer_queue", "transformers", "triton", "verl_scorers", "verl_trainer", "verl_workers", "vllm",
+    "vllm_decoding",
 )  # fmt: skip
 
 _declared: list["Patch"] = []
@@ -50,6 +51,7 @@ class Patch:
     target: str  # MODULE:NAME or MODULE:CLASS.NAME
     reason: str
     speeds_up: tuple[str, ...] = ()  # The `tuned_path` keys that need it, if it is only for speed.
+    since: str = ""  # The first version on which it is used, if not all the tested ones have the target.
 
     @property
     def module(self) -> str:
@@ -115,8 +117,8 @@ class Patch:
         return getattr(module, class_name)
 
 
-def declare(target: str, reason: str, speeds_up: Sequence[str] = ()) -> Patch:
-    _declared.append(patch := Patch(target, reason, tuple(speeds_up)))
+def declare(target: str, reason: str, speeds_up: Sequence[str] = (), since: str = "") -> Patch:
+    _declared.append(patch := Patch(target, reason, tuple(speeds_up), since))
     return patch
 
 
@@ -127,11 +129,11 @@ def declared() -> list[Patch]:
     return sorted(_declared, key=lambda patch: patch.target)
 
 
-def overrides(owner: str, reason: str, speeds_up: Sequence[str] = ()) -> Callable[[Method], Method]:
+def overrides(owner: str, reason: str, speeds_up: Sequence[str] = (), since: str = "") -> Callable[[Method], Method]:
     """Declare that a method of a `Mixin` overrides the one of the same name in `owner`, given as MODULE:CLASS."""
 
     def mark(method: Any) -> Any:
-        method.patch = declare(f"{owner}.{method.__name__}", reason, speeds_up)
+        method.patch = declare(f"{owner}.{method.__name__}", reason, speeds_up, since)
         return method
 
     return mark

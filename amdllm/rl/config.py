@@ -47,6 +47,17 @@ class TunedPath(Section):
         description="The reference model stays on the GPU unless `ref.fsdp_config.param_offload` is on, which the "
         "memory plan decides if you do not. verl always fetches it from host memory, for each micro-batch.",
     )
+    decode_attention: bool = Field(
+        default=True, description="With vLLM 0.32, a Triton attention for decode steps, wherever it is the faster."
+    )
+    fused_sampler: bool = Field(
+        default=True, description="With vLLM 0.32, one pass over the logits for a token and its log-probability."
+    )
+    speculation: bool = Field(
+        default=True,
+        description="With vLLM 0.32, lossless speculative decoding with no draft model. Unless you set this key, it is "
+        "only for a response limit above 1,024 tokens.",
+    )
     quick_start: bool = Field(default=True, description="Less waiting before the first step.")
     quick_steps: bool = Field(default=True, description="Less waiting around the model's work in each step.")
 

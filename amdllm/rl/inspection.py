@@ -56,6 +56,8 @@ def _describe_server(server: Any, env_names: list[str]) -> dict[str, Any]:
             "max_model_len": vllm.model_config.max_model_len,
             "cudagraph_capture_sizes": vllm.compilation_config.cudagraph_capture_sizes,
         }
+    if decoding := getattr(server, "decoding_path", None):
+        settings["decoding"] = decoding
     return _describe("rollout", env_names) | settings
 
 

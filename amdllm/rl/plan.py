@@ -28,6 +28,7 @@ from amdllm.rewards.plan import choose_scorer, needs_of
 from amdllm.rl.memory.plan import Memory, plan_memory
 from amdllm.rl.planning import algorithm, batches, lengths, parallel, rewards, tuned_path
 from amdllm.rl.planning.checkpoints import Disk, limit_checkpoints, plan_disk
+from amdllm.rl.planning.decoding import plan_decode_step
 from amdllm.rl.planning.environment import add_own_variables, add_verl_switches, plan_ports
 from amdllm.rl.planning.layout import Pool, derive_layout, likely_ranks, other_pools
 from amdllm.rl.planning.replay import plan_replay
@@ -129,8 +130,9 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     env, delivery, workarounds = _plan_environment(draft, resources, run_dir, shell)
     if delivery and delivery.source.training:
         plan_training_tiles(draft, delivery.source.training, sizes.get(ACTOR), env)
+    in_rollout = plan_decode_step(draft, resources, sizes.get(ACTOR), env)
     memory = plan_memory(draft, resources, sizes, env, tuned_path.may_have_images(draft, datasets))
-    parts = tuned_path.verdicts(draft, resources, sizes.get(ACTOR))
+    parts = tuned_path.verdicts(draft, resources, sizes.get(ACTOR), in_rollout)
     disk = plan_disk(draft, resources, sizes, training_rows(draft, datasets))
     reward = rewards.plan_reward(draft, scorer, datasets, chat, code.get(REWARD), env.set_by_user(), reach)
     check_environment(draft, chat, datasets, env.set_by_user(), reach)

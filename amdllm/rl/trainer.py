@@ -32,6 +32,7 @@ from amdllm.rewards.guard import Guard
 from amdllm.rl.checks import with_checks
 from amdllm.rl.cpu.rollout import CpuReplica
 from amdllm.rl.export import export_model
+from amdllm.rl.fast.decoding.acceptance import with_draft_metrics
 from amdllm.rl.fast.mini_batches import with_mini_batch_grouping
 from amdllm.rl.fast.start.concurrent import can_start_concurrently, register_vllm_server, with_concurrent_start
 from amdllm.rl.fast.steps import with_quick_steps
@@ -119,6 +120,7 @@ def _start(config: DictConfig, reporter: Reporter) -> tuple[Any, Any]:
     """Start the queue, the trainer and its agents, and return the last two."""
     trainer_class = with_checks(with_reward_model(get_trainer_cls(config.trainer.v1.trainer_mode), config))
     trainer_class = with_workload_record(with_quick_steps(with_mini_batch_grouping(trainer_class)))
+    trainer_class = with_draft_metrics(trainer_class)
     trainer_class = with_saved_rollouts(trainer_class, config, lambda text: reporter.send(Notice(text)))
     with ThreadPoolExecutor(max_workers=1) as background:
         if is_concurrent := can_start_concurrently(config):

@@ -18,6 +18,8 @@ from amdllm.kernels import (
     head_triton,
     layers_triton,
     paged_attention_triton,
+    paged_schedule_triton,
+    sampling_triton,
 )
 from amdllm.kernels.experts_tiles import INSTINCT_TILES, SMALL_TILES
 from amdllm.kernels.paged_attention import default_tile
@@ -33,9 +35,15 @@ TYPES = {
 }
 TYPES |= dict.fromkeys(("tokens", "count", "width", "rows", "heads"), "i32")
 EXPERTS_TYPES = dict.fromkeys(("slots", "tokens", "bounds"), "*i32")
-DRAFTS_TYPES = dict.fromkeys(("tokens", "lengths", "drafts"), "*i32") | dict.fromkeys(("sources", "sizes"), "*i64")
-ATTENTION_TYPES = dict.fromkeys(("table", "positions", "order", "records", "first_slots", "slot_bounds"), "*i32")
-ATTENTION_TYPES |= {"partials": "*fp32", "log_sums": "*fp32", "scale": "fp32", "table_stride": "i32"}
+DRAFTS_TYPES = dict.fromkeys(("tokens", "lengths"), "*i32") | dict.fromkeys(("sources", "sizes", "drafts"), "*i64")
+SCHEDULE = ("query_starts", "lengths", "table", "records", "own_records", "shared_records", "members", "slot_bounds")
+ATTENTION_TYPES = dict.fromkeys((*SCHEDULE, "last_pages", "depths", "prefixes"), "*i32")
+ATTENTION_TYPES |= {"partials": "*fp32", "log_sums": "*fp32", "scale": "fp32"}
+ATTENTION_TYPES |= dict.fromkeys(("table_stride", "wanted", "min_span"), "i32")
+SAMPLING_TYPES = dict.fromkeys(("row_starts", "input_ids", "prompt_lengths", "counts", "rejected", "row_ids"), "*i32")
+SAMPLING_TYPES |= dict.fromkeys(("row_tokens", "positions", "slots", "seeds", "tokens"), "*i64")
+SAMPLING_TYPES |= dict.fromkeys(("sums", "scored_sums", "temperatures", "row_log_probs"), "*fp32")
+SAMPLING_TYPES |= dict.fromkeys(("stride", "scored_stride", "width"), "i32")
 
 
 def settings_of(module, kernel, dtype, aligned):
@@ -44,6 +52,12 @@ def settings_of(module, kernel, dtype, aligned):
         return experts_settings(dtype, aligned)
     if module is paged_attention_triton:
         return attention_settings(kernel, dtype, aligned)
+    if module is paged_schedule_triton:
+        known = {"PAGE": 16, "MIN_DEPTH": 16, "KEYS": 32, "BLOCK": module.MIN_BLOCK}
+        known |= {"SIZE": 9, "WINDOW": 0} if aligned else {"SIZE": 1, "WINDOW": 1024}
+        return known, ATTENTION_TYPES, {"num_warps": module.NUM_WARPS}
+    if module is sampling_triton:
+        return {"MAX_ROWS": 8, "BLOCKS": 128, "BLOCK": module.BLOCK}, SAMPLING_TYPES, {"num_warps": module.NUM_WARPS}
     if module is drafts_triton:
         known = {"COUNT": 4 if aligned else 3, "PADDED_COUNT": 4, "MAX_MATCH": module.MAX_MATCH, "BLOCK": module.BLOCK}
         return known, DRAFTS_TYPES | {"width": "i32"}, {"num_warps": module.NUM_WARPS}
@@ -55,10 +69,16 @@ def settings_of(module, kernel, dtype, aligned):
 def attention_settings(kernel, dtype, aligned):
     """The largest tile of a launch, for a head size that depends on the case."""
     size = {"bf16": 128 if aligned else 256, "fp16": 64 if aligned else 128, "fp32": 64 if aligned else 256}[dtype]
-    tile, module = default_tile(size, 4 if dtype == "fp32" else 2), paged_attention_triton
-    known = {"HEADS": 28, "GROUPED": 7, "HEAD_SIZE": size, "PAGE": 16, "WINDOW": 0 if aligned else 1024}
-    known |= {"QUERY_STRIDE": 36 * size, "PAGE_STRIDE": 128 * size, "SLOT_STRIDE": 4 * size, "HEAD_STRIDE": size}
-    known |= {"KEYS": tile.keys, "ROWS": tile.max_rows, "SLOTS": module.MERGED_AT_ONCE}
+    width = 4 if dtype == "fp32" else 2
+    tile, module, run = default_tile(size, width, is_instinct=True), paged_attention_triton, 16 // width
+    known = {"HEADS": 28, "KV_HEADS": 4, "GROUPED": 7, "HEAD_SIZE": size, "PAGE": 16, "QUERY_STRIDE": 36 * size}
+    known |= {"KEYS": tile.keys, "ROWS": tile.max_rows, "SLOTS": module.MERGED_AT_ONCE, "QUERIES": 4}
+    if aligned:  # The layout of ROCM_ATTN, with a shared prompt.
+        known |= {"KEY_STRIDES": (64 * size, run, 16 * size, 16 * run), "VALUE_STRIDES": (64 * size, 1, 16 * size, 16)}
+        known |= {"KEY_RUN": run, "BUNDLE": 2, "WINDOW": 0}
+    else:
+        known |= dict.fromkeys(("KEY_STRIDES", "VALUE_STRIDES"), (128 * size, 8 * size, 2 * size, 1))
+        known |= {"KEY_RUN": size, "BUNDLE": 1, "WINDOW": 1024}
     warps = module.MERGE_WARPS if kernel is module.merge_kernel else tile.num_warps
     return known, ATTENTION_TYPES, {"num_warps": warps, "num_stages": tile.num_stages}
 
@@ -94,6 +114,7 @@ def compile_kernel(module, kernel, architecture, dtype, aligned):
 
 if __name__ == "__main__":
     modules = (convolution_triton, drafts_triton, experts_triton, head_triton, layers_triton, paged_attention_triton)
+    modules += (paged_schedule_triton, sampling_triton)
     kernels = [
         (module, member) for module in modules for name, member in vars(module).items() if name.endswith("_kernel")
     ]

@@ -15,14 +15,14 @@ from amdllm.kernels.paged_attention import (
 
 pytestmark = pytest.mark.integration
 PAGE, HEADS, KV_HEADS = 16, 6, 2
-SMALL = default_tile(64)._replace(programs=32, min_span=64)
+SMALL = default_tile(64, 4)._replace(programs=32, min_span=64)
 
 
 def batch_of(requests, device, padding=0):
     """A request is its length, its queries, and the names and token counts of the prefixes that it begins with."""
     pages, rows = {}, []
     for number, (length, _, *prefixes) in enumerate(requests):
-        owners = [name for name, tokens in prefixes for _ in range(tokens // PAGE)]
+        owners = [tuple(prefixes[: n + 1]) for n, (_, tokens) in enumerate(prefixes) for _ in range(tokens // PAGE)]
         owners += [number] * (math.ceil(length / PAGE) - len(owners))
         rows.append([pages.setdefault(page, len(pages) + 1) for page in enumerate(owners)])
     width = max(map(len, rows)) + 1
@@ -44,20 +44,25 @@ def inputs_of(batch, head_size, dtype, heads=HEADS):
     return projected[:, :heads], *cache.unbind(1)
 
 
-def check(batch, head_size=64, dtype=torch.float32, window=None, tile=SMALL, heads=HEADS):
+def as_on_rocm(keys, values):
+    """In a page of `ROCM_ATTN`, a head's keys alternate every 16 bytes, and its values at every number."""
+    split = keys.unflatten(3, (-1, 16 // keys.itemsize)).permute(0, 2, 3, 1, 4).contiguous()
+    return split.permute(0, 3, 1, 2, 4), values.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+
+def check(batch, head_size=64, dtype=torch.float32, window=None, tile=SMALL, heads=HEADS, layout=lambda *cache: cache):
     inputs, scale = inputs_of(batch, head_size, dtype, heads), 2 * head_size**-0.5
     schedule = Schedule.of(batch, heads, inputs[1].shape, tile, window)
     expected = reference_paged_attention(*(each.double() for each in inputs), batch, scale, window)
     tolerance = 1e-5 if dtype == torch.float32 else 3 * torch.finfo(dtype).eps
-    torch.testing.assert_close(
-        paged_attention(*inputs, schedule, scale).double(), expected, atol=tolerance, rtol=tolerance
-    )
+    outputs = paged_attention(inputs[0], *layout(*inputs[1:]), schedule, scale, inputs[0].new_zeros(inputs[0].shape))
+    torch.testing.assert_close(outputs.double(), expected, atol=tolerance, rtol=tolerance)
     assert schedule.slot_bounds[-1] <= schedule.slots
 
 
 def span_lengths(batch, tile=SMALL):
     schedule = Schedule.of(batch, HEADS, torch.Size([int(batch.table.max()) + 1, PAGE, KV_HEADS, 64]), tile)
-    records = torch.cat([spans.records for spans, _ in schedule.launches])
+    records = torch.cat([spans.records for spans in schedule.launches])
     return [length for length in (records[:, 2] - records[:, 1]).tolist() if length > 0]
 
 
@@ -73,7 +78,7 @@ def test_a_sliding_window_hides_older_keys(window, device):
     check(batch_of([(400, 4, ("prompt", 320)), (330, 1, ("prompt", 320)), (50, 8)], device), window=window)
 
 
-def test_the_padding_of_a_graph_gets_zeros_and_changes_nothing(device):
+def test_the_padding_of_a_graph_changes_nothing(device):
     check(batch_of([(300, 2, ("prompt", 256)), (290, 2, ("prompt", 256)), (0, 2), (0, 0)], device, padding=3))
     check(batch_of([(300, 2, ("prompt", 256)), (290, 2, ("prompt", 256))], device, padding=3))
 
@@ -100,7 +105,7 @@ def test_any_mix_of_shared_prefixes_matches_float64(seed, device):
 
 def test_each_group_reads_its_prompt_once_under_a_common_system_prompt(device):
     groups = [(1024 + 100, 2, ("system", 32), (name, 992)) for _ in range(8) for name in "xyz"]
-    assert sum(span_lengths(batch_of(groups, device))) == 3 * 1024 + 24 * 100
+    assert sum(span_lengths(batch_of(groups, device), SMALL._replace(max_rows=64))) == 3 * 1024 + 24 * 100
 
 
 def test_a_heavy_tail_is_cut_into_even_spans(device):
@@ -109,10 +114,10 @@ def test_a_heavy_tail_is_cut_into_even_spans(device):
     assert (sum(spans), max(spans)) == (sum(lengths), 256)
 
 
-def test_the_schedule_needs_no_value_on_the_host():
-    batch = batch_of([(300, 4, ("prompt", 256))] * 2, torch.device("meta"))
-    schedule = Schedule.of(batch, HEADS, torch.Size([40, PAGE, KV_HEADS, 64]), SMALL)
-    assert schedule.slot_bounds.shape == (9,)
+def test_the_cache_may_have_the_layout_of_rocms_back_end(device):
+    batch = batch_of([(300, 4, ("prompt", 256)), (263, 4, ("prompt", 256)), (7, 1)], device)
+    check(batch, dtype=torch.float16, layout=as_on_rocm)
+    check(batch, window=20, layout=as_on_rocm)
 
 
 def test_a_captured_graph_follows_new_lengths(device):
@@ -122,7 +127,8 @@ def test_a_captured_graph_follows_new_lengths(device):
     inputs = inputs_of(batch, 64, torch.float32)
 
     def attend():
-        return paged_attention(*inputs, Schedule.of(batch, HEADS, inputs[1].shape, SMALL), 0.125)
+        schedule = Schedule.of(batch, HEADS, inputs[1].shape, SMALL)
+        return paged_attention(*inputs, schedule, 0.125, inputs[0].new_empty(inputs[0].shape))
 
     attend()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -28,6 +28,7 @@ CASES = {
 # Each further one would only import torch again.
 FEW_WORKERS = spelt_out("rollout.agent.num_workers=1 reward.num_workers=1")
 FEW_WORKERS += ["transfer_queue.backend.SimpleStorage.num_data_storage_units=1"]
+SMALL_BUCKET = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=64"
 VICTIMS = {"engine": lambda run: run.named("VLLM::EngineCor"), "rank": lambda run: run.worker("trainer")}
 
 
@@ -42,7 +43,7 @@ def training(two_ranks, tmp_path):
             "trainer.test_freq=-1",
             *two_ranks.layout,
         ]
-        argv += FEW_WORKERS
+        argv += [*FEW_WORKERS, SMALL_BUCKET]
         for engine in engines:
             argv += engine_overrides(engine, two_ranks.engine)
         with living(tmp_path / "run", tmp_path, *argv, wrapper=two_ranks.wrapper) as run:
@@ -109,3 +110,14 @@ def test_gradients_equal_verls_with_uneven_work(strategy, family, two_ranks, tmp
     envs = [env | ({"NCCL_HOSTID": f"host{rank}"} if two_ranks.wrapper else {}) for rank in (0, 1)]
     for tuned, stock in on_two_ranks(tmp_path, strategy, ["1247", "0123456"], envs):
         assert_same_training(tuned, stock, tolerance=6e-2)
+
+
+def test_learning_with_speculation_and_tensor_parallelism(training, tmp_path):
+    pytest.importorskip("vllm", minversion="0.32")
+    write_tiny_model(tmp_path / "model", WORDS, MODELS["dense"])
+    argv = f"{GRPO} {SHORT} model={tmp_path}/model actor.optim.lr=1e-3 recovery.restarts=0 tuned_path.speculation=true"
+    argv += " rollout.tensor_model_parallel_size=2 data.max_response_length=32 rollout.ignore_eos=true"
+    with training(f"{argv} rollout.cudagraph_capture_sizes=[256,512]") as run:
+        assert_learns_in_agreement(done := run.end(0), min_rise=0.1)
+    assert done.workers("rollout")[0]["decoding"]["drafts"] == "amdllm"
+    assert max(done.series("rollout/draft_acceptance")) > 0.1

@@ -42,7 +42,11 @@ class Progress:
         self._step_ends_s.clear()
         self._bar.move(ready.step, ready.total_steps)
         engines = [(role, engine) for worker in ready.workers for role, engine in worker.get("engines", {}).items()]
-        for notice in dict.fromkeys(notice for _, engine in engines for notice in engine["notices"]):
+        choosers = [
+            *(engine for _, engine in engines),
+            *(each["decoding"] for each in ready.workers if "decoding" in each),
+        ]
+        for notice in dict.fromkeys(notice for chooser in choosers for notice in chooser["notices"]):
             self._bar.notice(notice)
         if path := dict(engines).get("policy", {}).get("path"):
             self.console.print("; ".join(f"{part}: {choice}" for part, choice in path.items()))

@@ -20,6 +20,7 @@ from amdllm.patches.verl_trainer import PlacedRank
 from amdllm.patches.verl_workers import SERVER_CLASS, ChoosingWorkerExtension, has_custom_worker_extension
 from amdllm.patches.vllm import engine_in_standby, reserve_store_port
 from amdllm.rl.config import is_wanted
+from amdllm.rl.fast.decoding.settings import WORKER
 from amdllm.rl.fast.start import standby
 from amdllm.rl.fast.start.barrier import POLL_S, create_barrier
 from amdllm.rl.fast.start.compile_cache import CompileCache
@@ -44,6 +45,8 @@ class Server(ChoosingWorkerExtension, vLLMHttpServer):
             threading.Thread(target=_lift_barrier_when_loaded, args=(barrier, ranks), daemon=True).start()
         with engine_in_standby(waiting) if (waiting := standby.claim()) else nullcontext():
             await super().launch_server(*args, **kwargs)
+        if self.node_rank == 0 and self.engine.vllm_config.parallel_config.worker_cls == WORKER:
+            self.decoding_path, *_ = await self.engine.collective_rpc("describe_decoding")
         if self.compile_cache and self.node_rank == 0:  # On a replica's other nodes, the start is still under way.
             self.compile_cache.mark_valid()
 
@@ -59,6 +62,10 @@ class Server(ChoosingWorkerExtension, vLLMHttpServer):
             return {}
         first, *_ = await self.engine.collective_rpc(SharingExtension.take_batch_sizes.__name__)
         return {tokens * self.config.data_parallel_size: count for tokens, count in first}
+
+    async def take_draft_counts(self) -> list[int]:
+        """The decode steps, draft tokens and accepted tokens since the last call. Only `FasterDecoding` has them."""
+        return (await self.engine.collective_rpc("take_draft_counts"))[0]
 
     async def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         try:

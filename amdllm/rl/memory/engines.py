@@ -23,6 +23,7 @@ from amdllm.rl.memory.estimate import (
 )
 from amdllm.rl.memory.search import AIMS, EFFICIENT_TOKENS, Changes
 from amdllm.rl.planning.batches import divisors
+from amdllm.rl.planning.decoding import SPECULATIVE
 from amdllm.rl.planning.lengths import BUDGET
 from amdllm.rl.planning.speed import NO_BARRIER, has_quick_start, has_quick_sync_steps, samples_per_server
 
@@ -30,7 +31,7 @@ SLEEPS = f"{ROLLOUT}.free_cache_engine"
 RESIDENT_MARGIN = 1.15
 MAX_RESIDENT_SHARE = 0.3
 # The engine options with which the estimate still holds.
-KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce", "scheduler_cls"}
+KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce", "scheduler_cls", "worker_cls"}
 # The reward model
 TP = f"{REWARD_MODEL}.rollout.tensor_model_parallel_size"
 MAX_WEIGHTS = 0.25  # Of a GPU. More copies score faster than a split one.
@@ -86,7 +87,8 @@ def start_beside_the_ranks(draft: Draft, resources: Resources, load: Load, env: 
 def _is_estimated_well(draft: Draft, load: Load) -> bool:
     has_more = load.has_reward_model or draft[f"{ROLLOUT}.quantization"] or draft[f"{ROLLOUT}.mtp.enable"]
     is_colocated = draft["trainer.v1.trainer_mode"] != "separate_async"
-    if has_more or not (_has_known_cache(load) and is_colocated and set(draft[OPTIONS] or ()) <= KNOWN_OPTIONS):
+    known = KNOWN_OPTIONS | (set() if draft.is_given(SPECULATIVE) else {"speculative_config"})
+    if has_more or not (_has_known_cache(load) and is_colocated and set(draft[OPTIONS] or ()) <= known):
         return False
     tokens, value_bytes = draft[f"{ROLLOUT}.max_num_batched_tokens"], bytes_of(draft[f"{ROLLOUT}.dtype"])
     return (

@@ -14,13 +14,14 @@ from amdllm.data.plan import DatasetPlan
 from amdllm.environments.config import AGENT_NAME
 from amdllm.models.size import ModelSize
 from amdllm.rl.fast import shortcuts
+from amdllm.rl.fast.decoding.settings import PARTS as DECODE_PARTS
 from amdllm.rl.planning.lengths import sequence_shards
 from amdllm.rl.planning.parallel import FSDP
 from amdllm.tuned_path.support import Findings, Obstacles, obstacles_in, packs_images, with_dependents
 
 MODELS = {ACTOR: MODEL, REFERENCE: MODEL, "critic": "critic.model"}
 ON_GPUS = ("fused_layers", "fused_experts", "fused_optimizer")
-ON_EVERY_ENGINE = ("enabled", "quick_start", "quick_steps")
+ON_EVERY_ENGINE = ("enabled", "quick_start", "quick_steps", *DECODE_PARTS)
 TRIED = ("packed_attention", "fused_head")
 
 
@@ -82,15 +83,15 @@ def model_obstacles(draft: Draft, role: str, size: ModelSize | None) -> Obstacle
     return with_dependents(tried | obstacles_in(size) | found)
 
 
-def verdicts(draft: Draft, resources: Resources, size: ModelSize | None) -> dict[str, Verdict]:
-    """For the policy, once every other setting is derived."""
+def verdicts(draft: Draft, resources: Resources, size: ModelSize | None, in_rollout: Obstacles) -> dict[str, Verdict]:
+    """For the policy, once every other setting is derived. `in_rollout` rules out parts of the decode step."""
     parts = [part for part in draft["tuned_path"] if part != "enabled"]
     off = dict.fromkeys(ON_GPUS, "it needs a GPU") if resources.platform == "cpu" else {}
     if (strategy := draft[f"{ACTOR}.strategy"]) in ("fsdp", "fsdp2"):
         off |= _step_obstacles(draft) | model_obstacles(draft, ACTOR, size)
     else:
         off |= {part: f"it is for FSDP, not {strategy}" for part in parts if part not in ON_EVERY_ENGINE}
-    off |= _switched_off(draft)
+    off |= in_rollout | _switched_off(draft)
     how = "its family is tested" if size and size.is_tested else "a narrow copy of the model passed its trial"
     of_model = dict.fromkeys((*TRIED, "fused_layers", "fused_experts", "shared_prompts"), how)
     return {

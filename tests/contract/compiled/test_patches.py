@@ -16,6 +16,8 @@ from amdllm.patches.vllm import STORE_PORT, adapt_to_verl_on_import, reserve_sto
 
 @pytest.mark.parametrize("patch", [patch for patch in declared() if "vllm" in patch.module], ids=lambda p: p.target)
 def test_every_target_exists_in_a_tested_version(patch):
+    if patch.since and not version_is_in(metadata.version(patch.package), f">={patch.since}"):
+        pytest.skip("it is not used on this version")
     patch.require()
     assert version_is_in(metadata.version(patch.package), patch.tested_versions)
 

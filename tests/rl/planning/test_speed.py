@@ -1,6 +1,7 @@
 import pytest
 
 from amdllm.rl.config import TunedPath
+from amdllm.rl.fast.decoding.settings import PARTS as DECODE_PARTS
 from amdllm.rl.memory.estimate import CACHE
 from amdllm.rl.planning.speed import EXECUTOR, FINAL_ONLY, KEEP_COMPILED, NO_BARRIER, SCHEDULER
 from tests.support.plans import BASE, cluster, node, plan, qwen_plan, spelt_out
@@ -58,9 +59,9 @@ def speed_warnings(planned):
 @pytest.mark.parametrize(
     ("package", "version", "off"),
     [
-        ("verl", "0.10.0", PARTS - {"fused_optimizer"}),
-        ("verl", "unknown", PARTS - {"fused_optimizer"}),
-        ("vllm", "0.28.0", {"quick_start", "quick_steps"}),
+        ("verl", "0.10.0", PARTS - {"fused_optimizer", *DECODE_PARTS}),
+        ("verl", "unknown", PARTS - {"fused_optimizer", *DECODE_PARTS}),
+        ("vllm", "0.28.0", {"quick_start", "quick_steps", *DECODE_PARTS}),
         ("ray", "2.70.0", {"quick_start"}),
         ("transfer_queue", "0.2.0", {"quick_steps"}),
         (
@@ -101,7 +102,7 @@ def test_a_version_that_is_tested_or_not_used_leaves_every_part_on(argv, version
 
 def test_a_part_that_the_user_sets_stays_on_but_an_untested_vllm_keeps_its_own_scheduler():
     planned = qwen_plan("tuned_path.quick_steps=true", nodes=[node(versions={"vllm": "0.28.0"})])
-    assert parts_in_workers(planned) == PARTS - {"quick_start"}
+    assert parts_in_workers(planned) == PARTS - {"quick_start", *DECODE_PARTS}
     assert SCHEDULER not in [derived.key for derived in planned.derived]
 
 

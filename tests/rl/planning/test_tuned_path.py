@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from amdllm.models.images import ImageGrid
+from amdllm.rl.fast.decoding.settings import PARTS as DECODE_PARTS
 from tests.support.commands import run
 from tests.support.inputs import described_model
 from tests.support.models import small_config
@@ -31,9 +32,9 @@ def test_the_summary_and_the_json_say_which_parts_are_off_and_why():
     done = run("plan", "+recipe=grpo_qwen", "platform=mi300x", *OFFLINE, "output=json")
     parts = json.loads(done.stdout)["tuned_path"]
     assert parts["fused_head"] == {"on": True, "reason": "its family is tested"}
-    assert [part for part in parts if not parts[part]["on"]] == ["fused_experts", "skip_zero_gradients"]
+    assert [part for part in parts if not parts[part]["on"]] == ["fused_experts", "skip_zero_gradients", *DECODE_PARTS]
     summary = run("plan", "+recipe=grpo_qwen", "platform=mi300x", *OFFLINE).stdout
-    assert "9 of 11 parts. Off: fused_experts (the model is dense)" in " ".join(summary.split())
+    assert "9 of 14 parts. Off: fused_experts (the model is dense)" in " ".join(summary.split())
 
 
 @pytest.mark.parametrize(

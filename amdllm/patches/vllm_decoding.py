@@ -1,0 +1,34 @@
+"""Patches of vLLM's V2 model runner and its scheduler, which amdllm/rl/fast/decoding/ applies."""
+
+from amdllm.patches.registry import declare
+
+SINCE = "0.32"  # Before it, the V2 runner has no speculation without a draft model.
+RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
+GPU_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+NGRAM_SPECULATOR = "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator"
+
+ATTEND = declare(
+    "vllm.v1.attention.backend:AttentionImpl.forward",
+    "ROCm's back end verifies drafts with its prefill kernel, and none reads a group's shared prompt only once.",
+    ["decode_attention"],
+    SINCE,
+)
+ATTENTION_GROUPS = declare(
+    f"{RUNNER}.attn_groups", "They say which layers share a back end and a block table.", ["decode_attention"], SINCE
+)
+SAMPLE = declare(
+    f"{RUNNER}.sample", "vLLM's samplers pass over the logits four times or more.", ["fused_sampler"], SINCE
+)
+SPECULATOR = declare(f"{RUNNER}.speculator", "vLLM has no way to register a speculator.", ["speculation"], SINCE)
+ADD_TO_SLOT = declare(
+    "vllm.v1.worker.gpu.states:RequestState.add_request",
+    "Only here does the host see a request's prompt beside its slot, which finds its siblings.",
+    ["speculation"],
+    SINCE,
+)
+AFTER_SCHEDULING = declare(
+    "vllm.v1.core.sched.scheduler:Scheduler._update_after_schedule",
+    "vLLM's draft length depends only on the batch size, and not on the acceptance or the time of a step.",
+    ["speculation"],
+    SINCE,
+)

@@ -1,0 +1,187 @@
+"""Run the decode steps of vLLM's attention layers on amdllm's paged attention, wherever it is the faster.
+
+vLLM's back end keeps the KV cache, prefills, and the steps that it does faster. At the start both are compared and
+timed on that cache, for each number of queries and a few batch sizes.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.ops.paged_attn import PagedAttention
+
+from amdllm.kernels.checks import require_close
+from amdllm.kernels.choice import Chooser
+from amdllm.kernels.contenders import Call, Contender, as_graph
+from amdllm.kernels.paged_attention import (
+    HEAD_SIZES,
+    MAX_QUERIES,
+    PagedBatch,
+    Schedule,
+    default_tile,
+    example_batch,
+    paged_attention,
+)
+from amdllm.patches.vllm_decoding import ATTEND, ATTENTION_GROUPS
+from amdllm.rl.fast.decoding.settings import DRAFT_LENGTHS, Decoding
+
+TIMED_REQUESTS = (8, 64, 512)
+CHECKED_TOKENS = 300  # Of a prompt, and of a response.
+# Options of a layer that the kernel lacks.
+UNSUPPORTED = ("alibi_slopes", "sinks", "logits_soft_cap", "kv_sharing_target_layer_name")
+Cache = tuple[Tensor, Tensor]
+
+
+def _side_by_side(impl: Any, cache: Tensor) -> Cache:
+    keys, values = cache.transpose(1, 2).split(impl.head_size, dim=-1)
+    return keys, values
+
+
+def _as_on_rocm(impl: Any, cache: Tensor) -> Cache:
+    keys, values = PagedAttention.split_kv_cache(cache.transpose(0, 1), impl.num_kv_heads, impl.head_size)
+    return keys.permute(0, 3, 1, 2, 4), values.permute(0, 3, 1, 2)
+
+
+CACHE_VIEWS: dict[str, Callable[[Any, Tensor], Cache]] = {
+    "ROCM_ATTN": _as_on_rocm,
+    **dict.fromkeys(("TRITON_ATTN", "FLASH_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"), _side_by_side),
+}
+
+
+def install_attention(runner: Any, chooser: Chooser, decoding: Decoding) -> list["AlikeLayers"]:
+    """Call this once the KV cache exists, and before graphs are captured."""
+    installed = list(_supported_layers(runner, decoding))
+    for layers in installed:
+        layers.choose(chooser, runner.max_num_reqs, runner.max_model_len)
+        for layer in layers.layers:
+            ATTEND.set(partial(layers.forward, ATTEND.get(layer.impl)), layer.impl)
+    return installed
+
+
+def _supported_layers(runner: Any, decoding: Decoding) -> Iterator["AlikeLayers"]:
+    if runner.model_config.is_mm_prefix_lm or runner.model_config.rswa_window:  # Their masks are not plainly causal.
+        return
+    for group in (group for groups in ATTENTION_GROUPS.get(runner) for group in groups):
+        alike = defaultdict(list)
+        for layer in map(runner.compilation_config.static_forward_context.get, group.layer_names):
+            if group.backend.get_name() in CACHE_VIEWS and _is_plain(layer, runner.dtype):
+                alike[layer.impl.num_heads, tuple(layer.impl.sliding_window)].append(layer)
+        yield from (AlikeLayers(layers, group, decoding) for layers in alike.values())
+
+
+def _is_plain(layer: Any, dtype: torch.dtype) -> bool:
+    if type(layer) is not Attention or layer.attn_type != "decoder" or layer.kv_cache.dtype != dtype:
+        return False
+    options = (getattr(layer.impl, name, None) for name in UNSUPPORTED)
+    has_more = (
+        any(isinstance(each, Tensor) or each for each in options) or getattr(layer.impl, "chunk_lookback", -1) >= 0
+    )
+    return layer.head_size == layer.head_size_v and layer.head_size in HEAD_SIZES and not has_more
+
+
+class AlikeLayers:
+    """Layers with one back end, one block table, and the same heads and window. They share each step's schedule."""
+
+    def __init__(self, layers: list[Any], group: Any, decoding: Decoding) -> None:
+        self.layers, self.backend, self._decoding = layers, group.backend.get_name(), decoding
+        self._builder, self._view = group.get_metadata_builder(0), CACHE_VIEWS[self.backend]
+        first = layers[0].impl
+        self._window = first.sliding_window[0] + 1 or None
+        self._tile = default_tile(first.head_size, layers[0].kv_cache.itemsize)
+        self._scheduled: tuple[Any, Schedule] | None = None
+        self.is_faster: dict[int, dict[int, bool]] = {}  # By the queries of a request, and then by requests.
+
+    def forward(
+        self, fall_back: Callable[..., Tensor], layer: Any, query: Tensor, key: Tensor, value: Tensor, cache: Tensor,
+        metadata: Any, output: Tensor, output_scale: Tensor | None = None, **more: Any,
+    ) -> Tensor:  # fmt: skip
+        if metadata is not None and output_scale is None and self._is_chosen(metadata):
+            return self._attend(layer, query, key, value, cache, metadata, output)
+        return fall_back(layer, query, key, value, cache, metadata, output, output_scale, **more)
+
+    def choose(self, chooser: Chooser, max_requests: int, max_length: int) -> None:
+        for queries in (length + 1 for length in (DRAFT_LENGTHS if self._decoding.speculates else [0])):
+            most = min(max_requests, self._decoding.max_tokens // queries)
+            for requests in sorted({min(size, most) for size in TIMED_REQUESTS} - {0}):
+                batch = self._example(requests, queries, self._decoding, max_length)
+                check = partial(self._check, chooser.sizes.random, queries, max_length)
+                contenders = [
+                    Contender("amdllm", partial(self._step, batch, chooser.sizes.random, True), check),
+                    Contender(self.backend, partial(self._step, batch, chooser.sizes.random, False)),
+                ]
+                details = batch.lengths.tolist(), self._decoding, self._window, len(self.layers), self._tile
+                name = chooser.choose(f"Attention for {requests} requests of {queries} tokens", contenders, *details)
+                self.is_faster.setdefault(queries, {})[requests] = name == "amdllm"
+
+    def _is_chosen(self, metadata: Any) -> bool:
+        if metadata.max_query_len > MAX_QUERIES or metadata.num_actual_tokens > self._decoding.max_tokens:
+            return False
+        timed = self.is_faster.get(1 << (metadata.max_query_len - 1).bit_length())
+        return timed[min(timed, key=lambda size: abs(math.log(size / len(metadata.seq_lens))))] if timed else False
+
+    def _attend(
+        self, layer: Any, query: Tensor, _key: Tensor, _value: Tensor, cache: Tensor, metadata: Any, output: Tensor
+    ) -> Tensor:
+        keys, values = self._view(layer.impl, cache)
+        if not self._scheduled or self._scheduled[0] is not metadata:
+            batch = PagedBatch(
+                metadata.query_start_loc, metadata.seq_lens, metadata.block_table, metadata.num_actual_tokens,
+                metadata.max_query_len,
+            )  # fmt: skip
+            self._scheduled = metadata, Schedule.of(batch, query.shape[1], values.shape, self._tile, self._window)
+        return paged_attention(query, keys, values, self._scheduled[1], layer.impl.scale, output)
+
+    def _example(self, requests: int, queries: int, load: Decoding, max_length: int) -> PagedBatch:
+        _, values = self._view(self.layers[0].impl, self.layers[0].kv_cache)
+        sizes = requests, queries, load.prompt_tokens, load.response_tokens, load.siblings
+        return example_batch(*sizes, values.shape, max_length, values.device)
+
+    def _step(self, batch: PagedBatch, random: Callable[..., Tensor], is_ours: bool) -> Call:
+        """All the layers' attention in one graph, with our schedule."""
+        inputs = self._inputs(batch, random)
+
+        def attend() -> None:
+            self._scheduled = None
+            for layer in self.layers:
+                (self._attend if is_ours else ATTEND.get(layer.impl))(layer, *inputs[:3], layer.kv_cache, *inputs[3:])
+
+        return as_graph(attend, batch.table.device)
+
+    def _check(self, random: Callable[..., Tensor], queries: int, max_length: int) -> None:
+        layer, load = self.layers[0], Decoding([], 0, CHECKED_TOKENS, CHECKED_TOKENS, siblings=2)
+        batch = self._example(3, queries, load, max_length)
+        used = [each[: int(batch.table.max()) + 1] for each in self._view(layer.impl, layer.kv_cache)]
+        try:
+            for each in used:
+                each.copy_(random(2, *each.shape)[int(each is used[0])])
+            query, key, value, metadata, output = self._inputs(batch, random)
+            expected = ATTEND.get(layer.impl)(layer, query, key, value, layer.kv_cache, metadata, output).clone()
+            require_close(self._attend(layer, query, key, value, layer.kv_cache, metadata, output.zero_()), expected)
+        finally:
+            for each in used:
+                each.zero_()
+
+    def _inputs(self, batch: PagedBatch, random: Callable[..., Tensor]) -> tuple[Tensor, Tensor, Tensor, Any, Tensor]:
+        """The query, the new tokens' keys and values, the back end's metadata, and the output."""
+        impl, requests = self.layers[0].impl, len(batch.lengths)
+        keys, values = self._view(impl, self.layers[0].kv_cache)
+        positions = batch.lengths[:, None] + torch.arange(-batch.max_queries, 0, device=values.device)
+        pages, slots = (
+            batch.table.gather(1, positions // values.shape[1]).flatten(),
+            positions.flatten() % values.shape[1],
+        )
+        common = CommonAttentionMetadata(
+            query_start_loc=batch.query_starts, query_start_loc_cpu=batch.query_starts.cpu(), seq_lens=batch.lengths,
+            seq_lens_cpu_upper_bound=batch.lengths.cpu(), max_seq_len=batch.table.shape[1] * values.shape[1],
+            num_reqs=requests, num_actual_tokens=batch.tokens, max_query_len=batch.max_queries,
+            block_table_tensor=batch.table, slot_mapping=pages * values.shape[1] + slots,
+        )  # fmt: skip
+        query = random(batch.tokens, impl.num_heads, impl.head_size)
+        key, value = keys[pages, slots].flatten(2), values[pages, slots]
+        return query, key, value, self._builder.build(0, common), torch.empty_like(query)

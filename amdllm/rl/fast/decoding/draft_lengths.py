@@ -1,0 +1,84 @@
+"""Choose the number of draft tokens that generates fastest, from the measured acceptance and step times.
+
+What a longer draft costs depends on the GPU, the model, the batch and its contexts, so it is not modelled. Instead a
+neighbouring length is tried for a few steps now and then, and less often while it keeps losing.
+"""
+
+from collections import Counter, deque
+from collections.abc import Mapping
+from itertools import accumulate
+from operator import mul
+from statistics import median
+
+from amdllm.rl.fast.decoding.settings import DRAFT_LENGTHS
+
+TIMED_STEPS = 5
+MIN_WAIT, MAX_WAIT = 12, 384  # In steps, between two trials.
+MIN_GAIN = 1.02  # A smaller one may be noise.
+LOAD_CHANGE = 1.5  # When the batch has grown or shrunk by this factor, the last trial says little.
+HALF_LIFE, PRIOR_WEIGHT = 256, 4  # In draft tokens.
+
+
+class Acceptance:
+    """The recent chance that a draft's token is accepted if those before it were, for each place in a draft."""
+
+    def __init__(self) -> None:
+        self._reached, self._accepted = ([0.0] * DRAFT_LENGTHS[-1] for _ in range(2))
+
+    def record(self, length: int, drafts_by_accepted: Mapping[int, int]) -> None:
+        reached = sum(drafts_by_accepted.values())
+        for place in range(length):
+            accepted, kept = reached - drafts_by_accepted.get(place, 0), 0.5 ** (reached / HALF_LIFE)
+            self._reached[place] = kept * self._reached[place] + reached
+            self._accepted[place] = kept * self._accepted[place] + accepted
+            reached = accepted
+
+    def tokens_per_step(self, length: int) -> float:
+        """A place that was seldom reached is taken to be like the one before it."""
+        chances = [0.5]
+        for reached, accepted in zip(self._reached[:length], self._accepted, strict=False):
+            chances.append((accepted + PRIOR_WEIGHT * chances[-1]) / (reached + PRIOR_WEIGHT))
+        return sum(accumulate(chances[1:], mul, initial=1.0))
+
+
+class DraftLengths:
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens, self._acceptance = max_tokens, Acceptance()
+        self._seconds = {length: deque[float](maxlen=TIMED_STEPS) for length in DRAFT_LENGTHS}
+        self._current, self._direction = 0, 1
+        self._on_trial: int | None = None
+        self._wait, self._steps, self._requests_at_trial = MIN_WAIT, 0, 0
+
+    def choose(self, requests: int) -> int:
+        """The length of the next step's drafts."""
+        allowed = [length for length in DRAFT_LENGTHS if not length or (length + 1) * requests <= self._max_tokens]
+        self._current = min(self._current, allowed[-1])
+        if self._on_trial not in allowed:
+            self._on_trial = None
+        is_other_load = not 1 / LOAD_CHANGE < self._requests_at_trial / requests < LOAD_CHANGE
+        if is_other_load and (self._current or self._acceptance.tokens_per_step(1) > MIN_GAIN):
+            self._wait = MIN_WAIT
+        is_due = self._steps >= self._wait and len(self._seconds[self._current]) == TIMED_STEPS
+        if is_due and self._on_trial is None and len(allowed) > 1:
+            place = allowed.index(self._current)
+            if not 0 <= place + self._direction < len(allowed):
+                self._direction = -self._direction
+            self._on_trial, self._requests_at_trial = allowed[place + self._direction], requests
+            self._seconds[self._on_trial].clear()
+        return self._current if self._on_trial is None else self._on_trial
+
+    def record(self, length: int, sampled: list[list[int]], seconds: float) -> None:
+        """A step in which every request verified a draft of `length`."""
+        if length:
+            self._acceptance.record(length, {count - 1: drafts for count, drafts in Counter(map(len, sampled)).items()})
+        self._seconds[length].append(seconds)
+        self._steps += 1
+        if length == self._on_trial and len(self._seconds[length]) == TIMED_STEPS:
+            if self._seconds[self._current] and self._speed(length) > MIN_GAIN * self._speed(self._current):
+                self._current, self._wait = length, MIN_WAIT
+            else:
+                self._direction, self._wait = -self._direction, min(2 * self._wait, MAX_WAIT)
+            self._on_trial, self._steps = None, 0
+
+    def _speed(self, length: int) -> float:
+        return self._acceptance.tokens_per_step(length) / median(self._seconds[length])

@@ -1,0 +1,65 @@
+"""vLLM's `worker_cls`: its own worker, which installs the faster decode step before it captures its graphs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.v1.worker import gpu_worker
+
+from amdllm.kernels.checks import check_drafts
+from amdllm.kernels.choice import Chooser
+from amdllm.kernels.contenders import Sizes
+from amdllm.patches.registry import Mixin, overrides
+from amdllm.patches.vllm_decoding import GPU_WORKER, SINCE, SPECULATOR
+from amdllm.rl.fast.decoding.attention import install_attention
+from amdllm.rl.fast.decoding.sampler import install_sampler
+from amdllm.rl.fast.decoding.settings import PARTS, Decoding
+from amdllm.rl.fast.decoding.speculator import Speculator
+
+
+class FasterDecoding(Mixin):
+    model_runner: Any
+    use_v2_model_runner: bool
+    is_timed = True
+
+    @overrides(GPU_WORKER, "The KV cache exists by then, and no graph has been captured.", PARTS, SINCE)
+    def compile_or_warm_up_model(self) -> Any:
+        self.decoding_path: dict[str, Any] = {}
+        if (decoding := Decoding.here()) and self.use_v2_model_runner:
+            self.decoding_path = _install(self.model_runner, decoding, self.is_timed)
+        times = super().compile_or_warm_up_model()  # type: ignore[misc]
+        self.take_draft_counts()  # Those of the warm-up.
+        return times
+
+    def describe_decoding(self) -> dict[str, Any]:
+        return self.decoding_path
+
+    def take_draft_counts(self) -> tuple[int, int, int]:
+        speculator = getattr(self.model_runner, SPECULATOR.name, None)
+        return speculator.take_counts() if isinstance(speculator, Speculator) else (0, 0, 0)
+
+
+class Worker(FasterDecoding, gpu_worker.Worker):
+    pass
+
+
+@torch.inference_mode()
+def _install(runner: Any, decoding: Decoding, is_timed: bool) -> dict[str, Any]:
+    """Install each part that passes its check and is the faster, and describe the outcome."""
+    chooser = Chooser(Sizes.of(runner.model_config.hf_config, runner.dtype, runner.device), is_timed)
+    path: dict[str, Any] = {}
+    if "decode_attention" in decoding.parts:
+        path["attention"] = [
+            f"{'amdllm' if is_ours else layers.backend} for {requests} requests of {queries} tokens"
+            for layers in install_attention(runner, chooser, decoding)
+            for queries, by_requests in layers.is_faster.items()
+            for requests, is_ours in by_requests.items()
+        ]
+    if "fused_sampler" in decoding.parts:
+        path["sampler"] = "amdllm" if install_sampler(runner, chooser) else "vLLM"
+    if decoding.speculates:
+        is_right = chooser.passes_everywhere("The search for drafts", partial(check_drafts, runner.device))
+        if is_right:
+            SPECULATOR.set(Speculator(runner.vllm_config, runner.device, runner.req_states), runner)
+        path["drafts"] = "amdllm" if is_right else "vLLM"
+    return path | {"notices": [notice for notice in chooser.notices if "failed" in notice], "seconds": chooser.seconds}

@@ -1,0 +1,75 @@
+"""Plan the parts of the tuned path that work inside vLLM's decode step."""
+
+from amdllm.core.config.workarounds import version_is_in
+from amdllm.core.planning.draft import ROLLOUT, VLLM_OPTIONS, Draft
+from amdllm.core.planning.environment import Environment
+from amdllm.core.planning.resources import Resources
+from amdllm.models.plan import length_key
+from amdllm.models.size import ModelSize
+from amdllm.patches.vllm_decoding import SINCE
+from amdllm.rl.config import wanted_parts
+from amdllm.rl.fast.decoding.settings import DRAFT_LENGTHS, PARTS, WORKER, Decoding, speculative_config
+from amdllm.rl.planning.batches import SAMPLES
+from amdllm.rl.planning.parallel import TP
+from amdllm.rl.planning.speed import GRAPH_SIZES, GRAPHS, OWN_SCHEDULER, SCHEDULER, SEQUENCES
+
+WORKER_CLASS, SPECULATIVE = f"{VLLM_OPTIONS}.worker_cls", f"{VLLM_OPTIONS}.speculative_config"
+VLLMS_MAX_GRAPH = 512
+MAX_SHORT_RESPONSE = 1024  # Up to here, drafts would not repay the start-up that their graphs take.
+
+
+def plan_decode_step(draft: Draft, resources: Resources, size: ModelSize | None, env: Environment) -> dict[str, str]:
+    """Turn on each of the parts that this job can have, and return why it cannot have the others."""
+    obstacles = _obstacles(draft, resources, size, env)
+    if not (parts := [part for part in wanted_parts(draft["tuned_path"]) if part in PARTS and part not in obstacles]):
+        return obstacles
+    draft.derive(WORKER_CLASS, WORKER, "vLLM's worker, with a faster decode step.")
+    if "speculation" in parts:
+        draft.derive(SPECULATIVE, speculative_config(), "Drafts from a response's own text and its siblings'.")
+        draft.derive(SCHEDULER, OWN_SCHEDULER, "vLLM's scheduler, which also chooses the length of the drafts.")
+        if not draft[GRAPHS]:
+            sizes = [size for size in GRAPH_SIZES if size <= min(VLLMS_MAX_GRAPH, 2 * draft[SEQUENCES])]
+            draft.derive(GRAPHS, sizes, "Fewer sizes than vLLM's, as each is captured for every draft length.")
+    # The memory estimate leaves room for the logits of twice as many tokens as sequences.
+    max_tokens = min(max(draft[GRAPHS] or [VLLMS_MAX_GRAPH]), 2 * draft[SEQUENCES])
+    prompt, response = draft[length_key(draft, "prompt")], draft[length_key(draft, "response")]
+    siblings = max(draft[SAMPLES] // max(draft.ranks // draft[TP], 1), 1)
+    siblings = siblings if draft[f"{ROLLOUT}.enable_prefix_caching"] else 1
+    env.offer(Decoding(parts, max_tokens, prompt // 2, response // 4, siblings).as_env(), f"tuned_path.{parts[0]}")
+    return obstacles
+
+
+def _obstacles(draft: Draft, resources: Resources, size: ModelSize | None, env: Environment) -> dict[str, str]:
+    if resources.platform == "cpu":
+        return dict.fromkeys(PARTS, "it needs a GPU")
+    is_new = all(version_is_in(node.versions.get("vllm"), f">={SINCE}") for node in resources.nodes)
+    ruling_out = (
+        WORKER_CLASS, SPECULATIVE, f"{VLLM_OPTIONS}.compilation_config", f"{VLLM_OPTIONS}.decode_context_parallel_size",
+        f"{ROLLOUT}.enforce_eager", f"{ROLLOUT}.mtp.enable", f"{ROLLOUT}.full_determinism",
+        f"{ROLLOUT}.disaggregation.enabled",
+    )  # fmt: skip
+    is_split = any(draft[f"{ROLLOUT}.{kind}_parallel_size"] > 1 for kind in ("data", "pipeline_model"))
+    for_all = {
+        f"it needs vLLM {SINCE}": draft[f"{ROLLOUT}.name"] != "vllm" or not is_new,
+        "it needs vLLM's V2 model runner": env.values().get("VLLM_USE_V2_MODEL_RUNNER") == "0",
+        "it does not cover vLLM's data or pipeline parallelism": is_split,
+        "the model's config was not read": not size,
+        **{f"{key} is set": draft[key] for key in ruling_out},
+    }
+    if reason := _first(for_all):
+        return dict.fromkeys(PARTS, reason)
+    is_short = draft[length_key(draft, "response")] <= MAX_SHORT_RESPONSE
+    for_speculation = {
+        "it needs tuned_path.quick_steps": not draft["tuned_path.quick_steps"],
+        f"{SCHEDULER} is set": draft.is_given(SCHEDULER),
+        "a recurrent layer would need a state for each draft token": size and size.delta,
+        "it is not tested with an adapter": draft.lora_rank,
+        "it is not tested with routing replay": draft[f"{ROLLOUT}.enable_rollout_routing_replay"],
+        f"{SEQUENCES} is too small": draft[SEQUENCES] < len(DRAFT_LENGTHS),
+        "the responses are short, and its key is not set": is_short and not draft.is_given("tuned_path.speculation"),
+    }
+    return {"speculation": reason} if (reason := _first(for_speculation)) else {}
+
+
+def _first(conditions: dict[str, object]) -> str:
+    return next((reason for reason, holds in conditions.items() if holds), "")

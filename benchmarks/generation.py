@@ -1,0 +1,181 @@
+"""Generation alone, in vLLM with and without amdllm's decode step, on one otherwise idle GPU.
+
+    python -m benchmarks.generation qwen-7b --tokenizer TOKENIZER --responses RESPONSES.jsonl
+    python -m benchmarks.generation qwen-1.5b --tokenizer TOKENIZER --data train.jsonl
+    python -m benchmarks.generation HuggingFaceTB/SmolLM2-135M-Instruct --data train.jsonl
+
+An architecture of random_model.py gets dummy weights. With --responses it replays those, as workload Long does. With
+--data it samples random tokens, to lengths around --mean-tokens, so that drafts cannot help. Any other model has its
+own weights, and answers GSM8K's questions at temperature 1 until it stops. Every token's log-probability is returned.
+
+An arm is `vllm` with options joined by +, or `amdllm` less the parts joined by -, as in `vllm+ngram3+triton_attention`
+or `amdllm-speculation`. --together arms start side by side. They then generate one at a time, after a short warm-up.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from dataclasses import replace
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from amdllm.rl.fast.decoding.settings import PARTS, WORKER, Decoding, speculative_config
+from amdllm.rl.planning.speed import GRAPH_SIZES, OWN_SCHEDULER
+from benchmarks.random_model import ARCHITECTURES
+from benchmarks.step.recorded import Replayed, read_groups
+from benchmarks.step.workloads import WORKLOADS
+
+NGRAM = {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 8}
+STOCK_OPTIONS = {
+    "triton_attention": {"attention_backend": "TRITON_ATTN"},
+    **{f"ngram{count}": {"speculative_config": NGRAM | {"num_speculative_tokens": count}} for count in (1, 2, 3, 5, 7)},
+}
+MAX_GRAPH, MAX_LENGTH, WARM_UP_TOKENS = 512, 16384, 32
+Request = tuple[list[int], dict[str, Any]]  # A prompt, and its sampling parameters.
+
+
+def requests_of(given: argparse.Namespace) -> list[Request]:
+    tokenizer, questions = AutoTokenizer.from_pretrained(given.tokenizer or given.model), []
+    if given.responses:
+        workload = Replayed.of("replayed", read_groups(given.responses, tokenizer))
+    else:
+        questions = [json.loads(line)["question"] for line in given.data.read_text().splitlines()]
+        workload = replace(WORKLOADS["long_random"], prompts=given.prompts, response_tokens=given.mean_tokens)
+    requests = []
+    for row in (workload.row(index, questions, tokenizer) for index in range(workload.prompts)):
+        script = row["extra_info"]
+        prompt = script.get("prompt_ids") or tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)
+        for sample, length in enumerate(script["lengths"]):
+            wanted = {"max_tokens": length, "ignore_eos": True}
+            if given.responses:
+                wanted["extra_args"] = {"replay": script["response_ids"][sample]}
+            elif given.model not in ARCHITECTURES:
+                wanted = {"max_tokens": 2 * given.mean_tokens}
+            requests.append((prompt if given.responses else prompt["input_ids"], wanted))
+    return requests
+
+
+def engine_options(given: argparse.Namespace, arm: str, requests: list[Request], folder: str) -> dict[str, Any]:
+    """This also sets the variables that the arm needs."""
+    options: dict[str, Any] = {
+        "model": given.model, "dtype": "bfloat16", "skip_tokenizer_init": given.model in ARCHITECTURES,
+        "max_num_seqs": max(len(requests), MAX_GRAPH // 2), "max_num_batched_tokens": 8192,
+        "kv_cache_memory_bytes": int(given.cache_gib * 2**30), "gpu_memory_utilization": 0.05,
+        "compilation_config": {"cudagraph_capture_sizes": [size for size in GRAPH_SIZES if size <= MAX_GRAPH]},
+    }  # fmt: skip
+    if given.model in ARCHITECTURES:
+        config = AutoConfig.for_model(**{"tie_word_embeddings": True} | ARCHITECTURES[given.model])
+        config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+        config.save_pretrained(folder)
+        options |= {"model": folder, "load_format": "dummy", "max_model_len": MAX_LENGTH}
+    options |= {"logits_processors": ["benchmarks.step.replay:Replay"]} if given.responses else {}
+    name, *stock_options = arm.split("+")
+    for option in stock_options:
+        options |= STOCK_OPTIONS[option]
+    if name.startswith("amdllm"):
+        siblings = sum(prompt == requests[0][0] for prompt, _ in requests)
+        longest = max(wanted["max_tokens"] for _, wanted in requests)
+        parts = [part for part in PARTS if part not in name.split("-")]
+        os.environ.update(
+            (decoding := Decoding(parts, MAX_GRAPH, len(requests[0][0]), longest // 4, siblings)).as_env()
+        )
+        options |= {"worker_cls": WORKER, "scheduler_cls": OWN_SCHEDULER}
+        options |= {"speculative_config": speculative_config()} if decoding.speculates else {}
+    return options
+
+
+def generate(llm: Any, requests: list[Request], **changes: Any) -> int:
+    from vllm import SamplingParams
+
+    wanted = [SamplingParams(**own | changes, logprobs=0, detokenize=False) for _, own in requests]
+    results = llm.generate([{"prompt_token_ids": prompt} for prompt, _ in requests], wanted, use_tqdm=False)
+    responses = [list(result.outputs[0].token_ids) for result in results]
+    for response, (_, own) in zip(responses, requests, strict=True):
+        if "extra_args" in own and response != own["extra_args"]["replay"][: len(response)]:
+            raise SystemExit("A response differs from the text that it was to replay.")
+    return sum(map(len, responses))
+
+
+def serve_arm(given: argparse.Namespace, arm: str, requests: list[Request], parent: Connection) -> None:
+    from vllm import LLM
+
+    with tempfile.TemporaryDirectory() as folder:
+        llm, is_ours = LLM(**engine_options(given, arm, requests, folder)), arm.startswith("amdllm")
+        generate(llm, requests, max_tokens=WARM_UP_TOKENS)
+        llm.reset_prefix_cache()
+        parent.send(llm.collective_rpc("describe_decoding")[0] if is_ours else {})
+        parent.recv()
+        if is_ours:
+            llm.collective_rpc("take_draft_counts")
+        began, tokens = time.perf_counter(), generate(llm, requests)
+        result = {
+            "seconds": round(seconds := time.perf_counter() - began, 2),
+            "tokens_a_second": round(tokens / seconds),
+        }
+        steps, drafted, accepted = llm.collective_rpc("take_draft_counts")[0] if is_ours else (0, 0, 0)
+        if drafted:
+            shares = {
+                "draft_length": drafted / steps,
+                "acceptance": accepted / drafted,
+                "tokens_a_step": 1 + accepted / steps,
+            }
+            result |= {name: round(share, 3) for name, share in shares.items()}
+        parent.send(result | {"tokens": tokens})
+        parent.recv()  # Ending would disturb the next arm's timing.
+
+
+def measure(given: argparse.Namespace, arms: list[str], requests: list[Request]) -> dict[str, dict]:
+    """An arm that fails is left out."""
+    context, children, results = get_context("spawn"), {}, {}
+    for arm in arms:
+        ours, theirs = context.Pipe()
+        (process := context.Process(target=serve_arm, args=(given, arm, requests, theirs))).start()
+        theirs.close()
+        children[arm] = process, ours
+    for is_timed in (False, True):
+        for arm, (_, pipe) in children.items():
+            try:
+                if is_timed:
+                    pipe.send(None)
+                    results[arm] = pipe.recv()
+                print(json.dumps({"arm": arm} | (results[arm] if is_timed else pipe.recv())), flush=True)
+            except (EOFError, OSError):
+                print(f"{arm} has failed.", flush=True)
+    for arm, (process, pipe) in children.items():
+        if arm in results:
+            pipe.send(None)
+        process.join()
+    return results
+
+
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--responses", type=Path, help="JSON Lines of a `prompt` and its `responses`")
+    source.add_argument("--data", type=Path, help="GSM8K's training file, as JSON Lines")
+    parser.add_argument("--tokenizer", help="by default the model's")
+    parser.add_argument("--arms", nargs="+", default=["vllm", "vllm+ngram3", "amdllm"])
+    parser.add_argument("--together", type=int, default=1)
+    parser.add_argument("--prompts", type=int, default=16, help="with --data. Each has 8 responses")
+    parser.add_argument("--mean-tokens", type=int, default=512, help="with --data. A real model's limit is twice this")
+    parser.add_argument("--cache-gib", type=float, default=20)
+    return parser.parse_args(argv)
+
+
+if __name__ == "__main__":
+    given, results = parse_arguments(), {}
+    requests = requests_of(given)
+    for first in range(0, len(given.arms), given.together):
+        results |= measure(given, given.arms[first : first + given.together], requests)
+    speeds = {arm: result["tokens_a_second"] for arm, result in results.items()}
+    if best := max((arm for arm in speeds if arm.startswith("vllm")), key=speeds.__getitem__, default=None):
+        for arm in speeds.keys() - {best}:
+            print(f"{arm}: {speeds[arm] / speeds[best]:.2f} times the fastest vLLM, {best}")
+    raise SystemExit(len(results) < len(given.arms))

@@ -1,0 +1,93 @@
+"""A small float32 model gives exactly the responses that it gives without drafts."""
+
+from itertools import cycle
+
+import pytest
+import torch
+
+from tests.support.models import write_random_model
+
+SHARED = [token % 29 + 2 for token in range(0, 7 * 260, 7)]  # Long enough to be read once for two requests.
+PROMPTS = [[3, 4, 5], SHARED, SHARED]
+SIZES = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1, "vocab_size": 32}
+BACK_ENDS = ["TRITON_ATTN", "ROCM_ATTN"] if torch.version.hip or not torch.cuda.is_available() else ["TRITON_ATTN"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return write_random_model(folder, "llama", **SIZES, max_position_embeddings=320)
+
+
+@pytest.fixture(scope="module", params=BACK_ENDS)
+def engine(request, model, folder, start_engine):
+    options = {"skip_tokenizer_init": True, "dtype": "float32", "kv_cache_memory_bytes": 2**20, "max_num_seqs": 4}
+    with start_engine(folder, 32, attention_backend=request.param, max_num_batched_tokens=320, **options) as started:
+        yield started
+
+
+def each_in_turn(*lengths):
+    turns = cycle(lengths)
+    return lambda requests: next(turns)
+
+
+@torch.no_grad()
+def log_probs_of(model, prompt, response):
+    return model(torch.tensor([[*prompt, *response.token_ids]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+
+
+def test_greedy_responses_and_their_log_probabilities_are_the_policys(engine, model):
+    engine.draft(each_in_turn(7, 3, 1, 0, 7))
+    for prompt, response in zip(PROMPTS, engine.generate(PROMPTS, temperature=0, max_tokens=17), strict=True):
+        best, ids = log_probs_of(model, prompt, response).max(-1)
+        assert (response.token_ids, response.finish_reason) == (ids.tolist(), "length") and len(ids) == 17
+        returned = [each[token].logprob for token, each in zip(response.token_ids, response.logprobs, strict=True)]
+        torch.testing.assert_close(torch.tensor(returned), best, atol=2e-3, rtol=0)
+    _, drafted, accepted = engine.take_counts()
+    assert 0 < accepted < drafted
+
+
+@pytest.fixture
+def any_engine(engine, request):
+    if request.node.callspec.params["engine"] != BACK_ENDS[0]:
+        pytest.skip("this does not depend on the attention")
+    return engine
+
+
+def test_a_seed_gives_the_same_response_with_drafts_and_it_ends_at_a_stop_token(any_engine):
+    settings = {"temperature": 0.3, "top_p": 0.9, "seed": 1, "max_tokens": 12}
+    any_engine.draft(each_in_turn(0))
+    (plain,) = any_engine.generate(PROMPTS[:1], **settings)
+    stop = max(set(plain.token_ids[:-1]), key=plain.token_ids.index)
+    place = plain.token_ids.index(stop)
+
+    any_engine.draft(each_in_turn(7))
+
+    (drafted,) = any_engine.generate(PROMPTS[:1], **settings)
+    assert drafted.token_ids == plain.token_ids
+    (stopped,) = any_engine.generate(PROMPTS[:1], **settings, stop_token_ids=[stop])
+    assert (stopped.token_ids, stopped.stop_reason) == (plain.token_ids[: place + 1], stop)
+    assert len(stopped.logprobs) == place + 1
+
+
+def test_an_aborted_sibling_still_drafts_for_the_other(any_engine):
+    from vllm import SamplingParams
+
+    core, outputs = any_engine.llm.llm_engine, {}
+    wanted = {"seed": 3, "temperature": 2.0, "detokenize": False}  # So hot that its own text predicts nothing.
+    any_engine.draft(each_in_turn(0))
+    core.add_request("first", {"prompt_token_ids": [9, 8]}, SamplingParams(max_tokens=100, **wanted))
+    while "first" not in outputs or len(outputs["first"]) < 10:
+        outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in core.step()}
+    core.add_request("second", {"prompt_token_ids": [9, 8]}, SamplingParams(max_tokens=9, **wanted))
+    core.step()
+    core.abort_request(["first"])
+    any_engine.draft(each_in_turn(7))
+    while core.has_unfinished_requests():
+        outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in core.step()}
+    assert outputs["second"] == outputs["first"][:9] and any_engine.take_counts()[2] >= 6
+    assert not any_engine.scheduler.running
