@@ -17,11 +17,12 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import torch
 import triton
 from torch import Tensor
-from triton.testing import do_bench_cudagraph
+from triton.testing import do_bench, do_bench_cudagraph
 
 from amdllm.kernels.paged_attention import (
     AttentionTile,
@@ -43,7 +44,7 @@ MIXES = {
     "64, heavy tail": (TAIL.int().tolist(), 0),
     "64 groups of 8 that share 2,048": ([2048 + 64] * 512, 2048),
 }
-SWEPT = {"keys": (32, 64, 128), "programs": (256, 512, 1024, 2048), "num_warps": (4, 8), "num_stages": (2, 3, 4)}
+SWEPT = {"keys": (32, 64, 128), "programs": (264, 528, 1024, 2048), "num_warps": (4, 8), "num_stages": (2, 3, 4)}
 Call = Callable[[], Tensor]
 
 
@@ -116,8 +117,10 @@ def time_us(call: Callable[[], object]) -> float:
 
 
 def copy_tb_s() -> float:
-    source, target = torch.empty(2, 2**30, dtype=torch.uint8)
-    return round(2 * source.nbytes / time_us(lambda: target.copy_(source)) / 1e6, 3)
+    """The faster of a plain copy and one in a graph, which may take a slower route."""
+    source, target = torch.empty(2, 2**31, dtype=torch.uint8)
+    copy = partial(target.copy_, source)
+    return round(2 * source.nbytes / min(time_us(copy), 1e3 * do_bench(copy, return_mode="median")) / 1e6, 3)
 
 
 def measure(case: Case) -> dict[str, float]:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from amdllm.patches.registry import Mixin, declare, overrides, replaced
+from amdllm.patches.registry import Mixin, declare, overrides, replaced, when_imported
 from amdllm.patches.transformers import ATTENTION_CHOICE
 
 ENGINE_MODULE = "verl.workers.engine.fsdp.transformer_impl"
@@ -24,6 +26,10 @@ CRITIC_LOADER = declare("verl.utils.model:load_valuehead_model", "verl's loader 
 REPLACE_LAYERS = declare(
     f"{ENGINE_MODULE}:apply_monkey_patch",
     "verl's copies of some layers call flash-attn whatever attention was chosen, or fail on transformers 5.16.",
+)
+HAS_TRL = declare(
+    "verl.models.transformers.monkey_patch:is_trl_available",
+    "Wherever TRL is installed, verl imports its value head, which current versions of TRL no longer have.",
 )
 PACKS_RECURRENT_LAYERS, QWEN2_VL = ("qwen3_5", "qwen3_5_moe"), ("qwen2_vl", "qwen2_5_vl")
 WITH_REPLACED_LAYERS = (PACKS_RECURRENT_LAYERS, QWEN2_VL, ("glm4v",))
@@ -150,6 +156,14 @@ def experts_kept_packed(hf_config: Any, max_bytes: int) -> AbstractContextManage
             yield from split([(name, tensor)], model_type) if tensor.nbytes > max_bytes else [(name, tensor)]
 
     return SPLIT_EXPERTS.replaced(split_the_large)
+
+
+def ignore_trl_without_value_head_on_import() -> None:
+    def has_value_head() -> bool:
+        folders = spec.submodule_search_locations if (spec := find_spec("trl")) else None
+        return any(any(Path(folder).rglob("modeling_value_head.py")) for folder in folders or ())
+
+    when_imported(HAS_TRL.module, lambda _module: HAS_TRL.set(has_value_head))
 
 
 class OptionalOffload:

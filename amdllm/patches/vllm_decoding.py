@@ -26,9 +26,15 @@ ADD_TO_SLOT = declare(
     ["speculation"],
     SINCE,
 )
-AFTER_SCHEDULING = declare(
-    "vllm.v1.core.sched.scheduler:Scheduler._update_after_schedule",
-    "vLLM's draft length depends only on the batch size, and not on the acceptance or the time of a step.",
-    ["speculation"],
+DRAFTS = declare(
+    "vllm.v1.request:Request.spec_token_ids",
+    "vLLM's draft length depends only on the batch size, and its scheduler decides anew for every step.",
+    ["multi_step", "speculation"],
+    SINCE,
+)
+FORWARD_STATE = declare(
+    f"{RUNNER}.execute_model_state",
+    "Further steps go on from a step's inputs and hidden states.",
+    ["multi_step"],
     SINCE,
 )

@@ -53,6 +53,9 @@ class TunedPath(Section):
     fused_sampler: bool = Field(
         default=True, description="With vLLM 0.32, one pass over the logits for a token and its log-probability."
     )
+    multi_step: bool = Field(
+        default=True, description="With vLLM 0.32, several decode steps for one decision of its scheduler."
+    )
     speculation: bool = Field(
         default=True,
         description="With vLLM 0.32, lossless speculative decoding with no draft model. Unless you set this key, it is "

@@ -9,6 +9,7 @@ import ray
 from amdllm.core.cluster.actors import offer_stacks
 from amdllm.core.hardware.gpus import settle_masks_if_planned
 from amdllm.patches.ports import LOOPBACK, ONE_NODE, guard_stores, rendezvous_file
+from amdllm.patches.verl_workers import ignore_trl_without_value_head_on_import
 from amdllm.patches.vllm import adapt_to_verl_on_import
 from amdllm.rl.fast.start import standby
 
@@ -19,6 +20,7 @@ in_training_worker = in_ray_worker and os.environ.get("WG_BACKEND") == "ray"
 
 offer_stacks()
 adapt_to_verl_on_import()
+ignore_trl_without_value_head_on_import()
 guard_stores(importlib.import_module("torch.distributed.rendezvous"))
 # For a Llama, verl 0.9.1 would log with every sample that it uses its default way of joining turns.
 logging.getLogger("verl.utils.tokenizer.continuous_token_wiring").addFilter(

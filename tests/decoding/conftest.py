@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from amdllm.rl.fast.decoding.settings import PARTS, WORKER, Decoding, speculative_config
+from amdllm.rl.fast.decoding.settings import PARTS, STEPS, WORKER, Decoding, speculative_config
 from amdllm.rl.planning.speed import OWN_SCHEDULER
 
 ON_GPU = torch.cuda.is_available()
@@ -22,9 +22,9 @@ class Engine:
     def __init__(self, llm):
         self.llm, self.scheduler = llm, llm.llm_engine.engine_core.engine_core.scheduler
 
-    def draft(self, choose):
+    def draft(self, choose, steps=STEPS):
         """Replace the choice of the drafts' length, which follows timings, by a function of the batch size."""
-        self.scheduler.draft_lengths.choose = choose
+        self.scheduler.draft_lengths.choose, self.scheduler.max_steps = choose, steps
         self.take_counts()
 
     def take_counts(self):
@@ -57,7 +57,8 @@ def start_engine():
         ):
             llm = LLM(str(model), logprobs_mode="processed_logprobs", gpu_memory_utilization=0.05, **options)
         (path,) = llm.collective_rpc("describe_decoding")
-        assert not path["notices"] and path["attention"] and "amdllm" == path["sampler"] == path["drafts"], path
+        assert not path["notices"] and "amdllm" == path["sampler"] == path["drafts"] and path["steps"] > 1, path
+        assert {choice.split()[0] for choice in path["attention"]} == {"amdllm"}
         yield Engine(llm)
         llm.llm_engine.engine_core.shutdown()
 

@@ -1,6 +1,7 @@
 """A small float32 model gives exactly the responses that it gives without drafts."""
 
 from itertools import cycle
+from unittest import mock
 
 import pytest
 import torch
@@ -41,14 +42,15 @@ def log_probs_of(model, prompt, response):
 
 
 def test_greedy_responses_and_their_log_probabilities_are_the_policys(engine, model):
-    engine.draft(each_in_turn(7, 3, 1, 0, 7))
+    engine.draft(each_in_turn(1, 0, 3, 7), steps=3)
+    decisions = engine.scheduler.current_step
     for prompt, response in zip(PROMPTS, engine.generate(PROMPTS, temperature=0, max_tokens=17), strict=True):
         best, ids = log_probs_of(model, prompt, response).max(-1)
         assert (response.token_ids, response.finish_reason) == (ids.tolist(), "length") and len(ids) == 17
         returned = [each[token].logprob for token, each in zip(response.token_ids, response.logprobs, strict=True)]
         torch.testing.assert_close(torch.tensor(returned), best, atol=2e-3, rtol=0)
-    _, drafted, accepted = engine.take_counts()
-    assert 0 < accepted < drafted
+    steps, drafted, accepted = engine.take_counts()
+    assert 0 < accepted < drafted and steps > len(PROMPTS) * (engine.scheduler.current_step - decisions)
 
 
 @pytest.fixture
@@ -60,12 +62,12 @@ def any_engine(engine, request):
 
 def test_a_seed_gives_the_same_response_with_drafts_and_it_ends_at_a_stop_token(any_engine):
     settings = {"temperature": 0.3, "top_p": 0.9, "seed": 1, "max_tokens": 12}
-    any_engine.draft(each_in_turn(0))
+    any_engine.draft(each_in_turn(0), steps=1)
     (plain,) = any_engine.generate(PROMPTS[:1], **settings)
     stop = max(set(plain.token_ids[:-1]), key=plain.token_ids.index)
     place = plain.token_ids.index(stop)
 
-    any_engine.draft(each_in_turn(7))
+    any_engine.draft(each_in_turn(3, 0), steps=3)
 
     (drafted,) = any_engine.generate(PROMPTS[:1], **settings)
     assert drafted.token_ids == plain.token_ids
@@ -79,15 +81,30 @@ def test_an_aborted_sibling_still_drafts_for_the_other(any_engine):
 
     core, outputs = any_engine.llm.llm_engine, {}
     wanted = {"seed": 3, "temperature": 2.0, "detokenize": False}  # So hot that its own text predicts nothing.
-    any_engine.draft(each_in_turn(0))
+    any_engine.draft(each_in_turn(0), steps=2)
     core.add_request("first", {"prompt_token_ids": [9, 8]}, SamplingParams(max_tokens=100, **wanted))
     while "first" not in outputs or len(outputs["first"]) < 10:
         outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in core.step()}
     core.add_request("second", {"prompt_token_ids": [9, 8]}, SamplingParams(max_tokens=9, **wanted))
     core.step()
     core.abort_request(["first"])
-    any_engine.draft(each_in_turn(7))
+    any_engine.draft(each_in_turn(7), steps=2)
     while core.has_unfinished_requests():
         outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in core.step()}
     assert outputs["second"] == outputs["first"][:9] and any_engine.take_counts()[2] >= 6
     assert not any_engine.scheduler.running
+
+
+def test_responses_are_exact_up_to_the_models_last_position_and_through_preemption(model, folder, start_engine):
+    options = {"skip_tokenizer_init": True, "dtype": "float32", "max_num_seqs": 4, "max_model_len": 32}
+    options |= {"kv_cache_memory_bytes": 2**20, "num_gpu_blocks_override": 4, "attention_backend": "TRITON_ATTN"}
+    prompts = [SHARED[:9], SHARED[1:15]]
+    with start_engine(folder, 32, **options) as engine:
+        engine.draft(each_in_turn(1, 3), steps=3)
+        with mock.patch.object(
+            engine.scheduler, "_preempt_request", wraps=engine.scheduler._preempt_request
+        ) as preempt:
+            responses = engine.generate(prompts, temperature=0, max_tokens=32)
+    for prompt, response in zip(prompts, responses, strict=True):
+        assert response.token_ids == log_probs_of(model, prompt, response).argmax(-1).tolist()
+        assert len(prompt) + len(response.token_ids) == 32 and preempt.called

@@ -7,6 +7,7 @@ import torch
 import trl
 
 from tests.support.commands import run
+from tests.support.models import random_model
 from tests.support.supervised import train_here, write_chat_model, write_rows
 
 # TRL also scores what follows a response's end-of-turn token, so this template has nothing there.
@@ -62,3 +63,11 @@ def test_trls_own_reward_functions_work_as_they_are(tmp_path):
         "score", write_rows(tmp_path / "rows.jsonl", rows), "--scorer", "pkg://trl.rewards:accuracy_reward", "--json"
     )
     assert [row["score"] for row in json.loads(done.stdout)] == [1, 0], done.stderr
+
+
+def test_verl_builds_a_model_although_this_trl_has_no_value_head():
+    import verl  # noqa: F401 (It loads amdllm's plugin.)
+    from verl.models.transformers.monkey_patch import apply_monkey_patch
+
+    assert not hasattr(trl, "AutoModelForCausalLMWithValueHead")
+    apply_monkey_patch(random_model("llama"), use_remove_padding=False)

@@ -1,10 +1,9 @@
 """vLLM's scheduler, with less to do for each token. With hundreds of requests, the GPU waits for its Python.
 
-Apart from the length of drafts, it schedules exactly as vLLM's does.
+Apart from the tokens that `ReservingTokens` adds, it schedules exactly as vLLM's does.
 tests/contract/compiled/test_scheduler.py compares the two.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +16,9 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import LogprobsLists
 
 from amdllm.patches.vllm import ADD_REQUEST, ALLOCATE_SLOTS, UPDATE_FROM_OUTPUT
-from amdllm.patches.vllm_decoding import AFTER_SCHEDULING
-from amdllm.rl.fast.decoding.draft_lengths import DraftLengths
-from amdllm.rl.fast.decoding.settings import DRAFT_LENGTHS, Decoding
+from amdllm.patches.vllm_decoding import DRAFTS
+from amdllm.rl.fast.decoding.scheduling import ReservingTokens
+from amdllm.rl.fast.decoding.settings import Decoding
 
 
 def make_scheduler(*, vllm_config: Any, **arguments: Any) -> Scheduler:
@@ -27,9 +26,9 @@ def make_scheduler(*, vllm_config: Any, **arguments: Any) -> Scheduler:
     kind = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
     outputs = getattr(vllm_config, "aux_output_config", vllm_config.model_config)  # vLLM 0.32 has moved the option.
     has_more = outputs.enable_return_routed_experts or getattr(vllm_config.model_config, "return_sampling_mask", False)
-    if (decoding := Decoding.here()) and decoding.speculates and vllm_config.speculative_config:
-        AFTER_SCHEDULING.require()
-        kind = type(kind.__name__, (ChoosingDraftLengths, kind), {"draft_lengths": DraftLengths(decoding.max_tokens)})
+    if (decoding := Decoding.here()) and decoding.reserves_tokens and vllm_config.use_v2_model_runner:
+        DRAFTS.require()
+        kind = type(kind.__name__, (ReservingTokens, kind), {"decoding": decoding})
     elif vllm_config.speculative_config:
         return kind(vllm_config=vllm_config, **arguments)
     if has_more or vllm_config.kv_transfer_config:
@@ -60,33 +59,6 @@ def _at_block_boundaries(manager: Any, block_size: int) -> Callable[..., Any]:
         return allocate(request, num_new_tokens, *args, num_lookahead_tokens=num_lookahead_tokens, **more)
 
     return allocate_slots
-
-
-class ChoosingDraftLengths:
-    """Drafts follow only a step without a prefill, since a step with one verifies them with the prefill's attention."""
-
-    draft_lengths: DraftLengths
-    _last_step: tuple[int | None, float] = (None, 0.0)  # Its draft length, and when it ended.
-
-    def _update_after_schedule(self, scheduled: Any) -> None:
-        is_decoding, requests = _draft_length(scheduled) is not None, len(scheduled.num_scheduled_tokens)
-        scheduled.num_spec_tokens_to_schedule = self.draft_lengths.choose(requests) if is_decoding else 0
-        super()._update_after_schedule(scheduled)  # type: ignore[misc]
-
-    def update_from_output(self, scheduled: Any, step: Any) -> dict[int, Any]:
-        (last_length, ended_at), self._last_step = self._last_step, (_draft_length(scheduled), time.perf_counter())
-        length, now = self._last_step
-        if length is not None and length == last_length:  # Steps overlap, so the time after a change is of neither.
-            self.draft_lengths.record(length, step.sampled_token_ids, now - ended_at)
-        return super().update_from_output(scheduled, step)  # type: ignore[misc]
-
-
-def _draft_length(scheduled: Any) -> int | None:
-    """None unless every request of the step decodes, with drafts of one length."""
-    requests, drafts = len(scheduled.num_scheduled_tokens), scheduled.scheduled_spec_decode_tokens
-    length = len(next(iter(drafts.values()), ()))
-    is_uniform = requests and scheduled.total_num_scheduled_tokens == requests * (length + 1)
-    return length if is_uniform and length in DRAFT_LENGTHS and not scheduled.scheduled_new_reqs else None
 
 
 @dataclass(slots=True)

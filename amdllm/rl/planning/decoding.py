@@ -24,9 +24,10 @@ def plan_decode_step(draft: Draft, resources: Resources, size: ModelSize | None,
     if not (parts := [part for part in wanted_parts(draft["tuned_path"]) if part in PARTS and part not in obstacles]):
         return obstacles
     draft.derive(WORKER_CLASS, WORKER, "vLLM's worker, with a faster decode step.")
+    if {"multi_step", "speculation"} & {*parts}:
+        draft.derive(SCHEDULER, OWN_SCHEDULER, "vLLM's scheduler, which also reserves drafts and further steps.")
     if "speculation" in parts:
         draft.derive(SPECULATIVE, speculative_config(), "Drafts from a response's own text and its siblings'.")
-        draft.derive(SCHEDULER, OWN_SCHEDULER, "vLLM's scheduler, which also chooses the length of the drafts.")
         if not draft[GRAPHS]:
             sizes = [size for size in GRAPH_SIZES if size <= min(VLLMS_MAX_GRAPH, 2 * draft[SEQUENCES])]
             draft.derive(GRAPHS, sizes, "Fewer sizes than vLLM's, as each is captured for every draft length.")
@@ -58,17 +59,26 @@ def _obstacles(draft: Draft, resources: Resources, size: ModelSize | None, env: 
     }
     if reason := _first(for_all):
         return dict.fromkeys(PARTS, reason)
-    is_short = draft[length_key(draft, "response")] <= MAX_SHORT_RESPONSE
-    for_speculation = {
+    for_both = {
         "it needs tuned_path.quick_steps": not draft["tuned_path.quick_steps"],
         f"{SCHEDULER} is set": draft.is_given(SCHEDULER),
-        "a recurrent layer would need a state for each draft token": size and size.delta,
-        "it is not tested with an adapter": draft.lora_rank,
-        "it is not tested with routing replay": draft[f"{ROLLOUT}.enable_rollout_routing_replay"],
+        f"{VLLM_OPTIONS}.async_scheduling is off": draft[f"{VLLM_OPTIONS}.async_scheduling"] is False,
+        "a recurrent layer's state cannot be taken back": size and size.delta,
+        "it does not cover an adapter": draft.lora_rank,
+        "it does not cover routing replay": draft[f"{ROLLOUT}.enable_rollout_routing_replay"],
+    }
+    for_steps = {
+        "it needs tuned_path.fused_sampler": not draft["tuned_path.fused_sampler"],
+        "it does not cover a vision tower": size and size.tower,
+        f"{ROLLOUT}.disable_log_stats is off": not draft[f"{ROLLOUT}.disable_log_stats"],
+    }
+    is_short = draft[length_key(draft, "response")] <= MAX_SHORT_RESPONSE
+    for_speculation = {
         f"{SEQUENCES} is too small": draft[SEQUENCES] < len(DRAFT_LENGTHS),
         "the responses are short, and its key is not set": is_short and not draft.is_given("tuned_path.speculation"),
     }
-    return {"speculation": reason} if (reason := _first(for_speculation)) else {}
+    found = {"multi_step": _first(for_both | for_steps), "speculation": _first(for_both | for_speculation)}
+    return {part: reason for part, reason in found.items() if reason}
 
 
 def _first(conditions: dict[str, object]) -> str:

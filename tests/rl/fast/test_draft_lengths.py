@@ -15,7 +15,7 @@ def decode(lengths, steps, requests, chance, token_cost):
             next((place for place in range(length) if random.random() > chance), length) for _ in range(requests)
         ]
         step_s = (1 + token_cost * requests * (length + 1)) * random.uniform(0.97, 1.03)
-        lengths.record(length, [[0] * (count + 1) for count in accepted], step_s)
+        lengths.record(length, [count + 1 for count in accepted], 1, step_s)
         used[length] += 1
         tokens, seconds = tokens + sum(accepted) + requests, seconds + step_s
     return used, tokens / seconds

@@ -47,8 +47,8 @@ def test_the_older_stack_is_left_as_it_is_without_a_warning():
     [
         ("+rollout.engine_kwargs.vllm.speculative_config.method=ngram", PARTS, "speculative_config is set"),
         ("rollout.enforce_eager=true", PARTS, "enforce_eager is set"),
-        ("+mode=lora", ["speculation"], "adapter"),
-        ("tuned_path.fused_sampler=false", ["fused_sampler"], "is false"),
+        ("+mode=lora", ["multi_step", "speculation"], "adapter"),
+        ("tuned_path.fused_sampler=false", ["fused_sampler", "multi_step"], "tuned_path.fused_sampler"),
     ],
 )
 def test_a_setting_rules_out_the_parts_that_it_conflicts_with(argv, parts, reason):

@@ -34,7 +34,7 @@ def test_the_summary_and_the_json_say_which_parts_are_off_and_why():
     assert parts["fused_head"] == {"on": True, "reason": "its family is tested"}
     assert [part for part in parts if not parts[part]["on"]] == ["fused_experts", "skip_zero_gradients", *DECODE_PARTS]
     summary = run("plan", "+recipe=grpo_qwen", "platform=mi300x", *OFFLINE).stdout
-    assert "9 of 14 parts. Off: fused_experts (the model is dense)" in " ".join(summary.split())
+    assert "9 of 15 parts. Off: fused_experts (the model is dense)" in " ".join(summary.split())
 
 
 @pytest.mark.parametrize(

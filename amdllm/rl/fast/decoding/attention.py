@@ -162,7 +162,8 @@ class AlikeLayers:
                 each.copy_(random(2, *each.shape)[int(each is used[0])])
             query, key, value, metadata, output = self._inputs(batch, random)
             expected = ATTEND.get(layer.impl)(layer, query, key, value, layer.kv_cache, metadata, output).clone()
-            require_close(self._attend(layer, query, key, value, layer.kv_cache, metadata, output.zero_()), expected)
+            found = self._attend(layer, query, key, value, layer.kv_cache, metadata, output.zero_())
+            require_close(found.half() if found.dtype == torch.float32 else found, expected)  # vLLM's may use TF32.
         finally:
             for each in used:
                 each.zero_()

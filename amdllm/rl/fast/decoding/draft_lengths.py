@@ -12,8 +12,8 @@ from statistics import median
 
 from amdllm.rl.fast.decoding.settings import DRAFT_LENGTHS
 
-TIMED_STEPS = 5
-MIN_WAIT, MAX_WAIT = 12, 384  # In steps, between two trials.
+TIMINGS = 3
+MIN_WAIT, MAX_WAIT = 18, 1152  # In steps, between two trials.
 MIN_GAIN = 1.02  # A smaller one may be noise.
 LOAD_CHANGE = 1.5  # When the batch has grown or shrunk by this factor, the last trial says little.
 HALF_LIFE, PRIOR_WEIGHT = 256, 4  # In draft tokens.
@@ -44,7 +44,7 @@ class Acceptance:
 class DraftLengths:
     def __init__(self, max_tokens: int) -> None:
         self._max_tokens, self._acceptance = max_tokens, Acceptance()
-        self._seconds = {length: deque[float](maxlen=TIMED_STEPS) for length in DRAFT_LENGTHS}
+        self._seconds = {length: deque[float](maxlen=TIMINGS) for length in DRAFT_LENGTHS}
         self._current, self._direction = 0, 1
         self._on_trial: int | None = None
         self._wait, self._steps, self._requests_at_trial = MIN_WAIT, 0, 0
@@ -58,7 +58,7 @@ class DraftLengths:
         is_other_load = not 1 / LOAD_CHANGE < self._requests_at_trial / requests < LOAD_CHANGE
         if is_other_load and (self._current or self._acceptance.tokens_per_step(1) > MIN_GAIN):
             self._wait = MIN_WAIT
-        is_due = self._steps >= self._wait and len(self._seconds[self._current]) == TIMED_STEPS
+        is_due = self._steps >= self._wait and len(self._seconds[self._current]) == TIMINGS
         if is_due and self._on_trial is None and len(allowed) > 1:
             place = allowed.index(self._current)
             if not 0 <= place + self._direction < len(allowed):
@@ -67,18 +67,25 @@ class DraftLengths:
             self._seconds[self._on_trial].clear()
         return self._current if self._on_trial is None else self._on_trial
 
-    def record(self, length: int, sampled: list[list[int]], seconds: float) -> None:
-        """A step in which every request verified a draft of `length`."""
+    def record(self, length: int, counts: list[int], steps: int, seconds: float | None) -> None:
+        """Steps with drafts of `length`. `counts` are the tokens that each request got in each of them."""
         if length:
-            self._acceptance.record(length, {count - 1: drafts for count, drafts in Counter(map(len, sampled)).items()})
-        self._seconds[length].append(seconds)
-        self._steps += 1
-        if length == self._on_trial and len(self._seconds[length]) == TIMED_STEPS:
-            if self._seconds[self._current] and self._speed(length) > MIN_GAIN * self._speed(self._current):
-                self._current, self._wait = length, MIN_WAIT
-            else:
-                self._direction, self._wait = -self._direction, min(2 * self._wait, MAX_WAIT)
-            self._on_trial, self._steps = None, 0
+            self._acceptance.record(length, {count - 1: drafts for count, drafts in Counter(counts).items()})
+        if seconds is not None:
+            self._seconds[length].append(seconds / steps)
+        self._steps += steps
+        if length != self._on_trial:
+            return
+        gain = self._acceptance.tokens_per_step(length) / self._acceptance.tokens_per_step(self._current)
+        if length > self._current and gain < MIN_GAIN:  # It would lose even at no cost.
+            self._end_trial(has_won=False)
+        elif len(self._seconds[length]) == TIMINGS:
+            cost = median(self._seconds[length]) / median(self._seconds[self._current] or self._seconds[length])
+            self._end_trial(has_won=gain > MIN_GAIN * cost)
 
-    def _speed(self, length: int) -> float:
-        return self._acceptance.tokens_per_step(length) / median(self._seconds[length])
+    def _end_trial(self, has_won: bool) -> None:
+        if has_won and self._on_trial is not None:
+            self._current, self._wait = self._on_trial, MIN_WAIT
+        else:
+            self._direction, self._wait = -self._direction, min(2 * self._wait, MAX_WAIT)
+        self._on_trial, self._steps = None, 0

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 VARIABLE = "AMDLLM_VLLM_DECODING"
-PARTS = ("decode_attention", "fused_sampler", "speculation")
+PARTS = ("decode_attention", "fused_sampler", "multi_step", "speculation")
 WORKER = "amdllm.rl.fast.decoding.worker.Worker"
 DRAFT_LENGTHS = (0, 1, 3, 7)  # With the last sampled token, each fills a tile of the attention.
+STEPS = 6  # For one decision of the scheduler. More would waste more after a response has ended.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Decoding:
     @property
     def speculates(self) -> bool:
         return "speculation" in self.parts
+
+    @property
+    def reserves_tokens(self) -> bool:
+        return self.speculates or "multi_step" in self.parts
 
 
 def speculative_config() -> dict:

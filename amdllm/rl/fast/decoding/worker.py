@@ -12,8 +12,9 @@ from amdllm.kernels.contenders import Sizes
 from amdllm.patches.registry import Mixin, overrides
 from amdllm.patches.vllm_decoding import GPU_WORKER, SINCE, SPECULATOR
 from amdllm.rl.fast.decoding.attention import install_attention
+from amdllm.rl.fast.decoding.multi_step import MultiStep, first_step_of
 from amdllm.rl.fast.decoding.sampler import install_sampler
-from amdllm.rl.fast.decoding.settings import PARTS, Decoding
+from amdllm.rl.fast.decoding.settings import PARTS, STEPS, Decoding
 from amdllm.rl.fast.decoding.speculator import Speculator
 
 
@@ -21,15 +22,32 @@ class FasterDecoding(Mixin):
     model_runner: Any
     use_v2_model_runner: bool
     is_timed = True
+    _reserves_tokens, _steps = False, 1
+    _multi_step: MultiStep | None = None
 
     @overrides(GPU_WORKER, "The KV cache exists by then, and no graph has been captured.", PARTS, SINCE)
     def compile_or_warm_up_model(self) -> Any:
         self.decoding_path: dict[str, Any] = {}
-        if (decoding := Decoding.here()) and self.use_v2_model_runner:
-            self.decoding_path = _install(self.model_runner, decoding, self.is_timed)
+        if decoding := self.use_v2_model_runner and Decoding.here():
+            self.decoding_path, self._multi_step = _install(self.model_runner, decoding, self.is_timed)
         times = super().compile_or_warm_up_model()  # type: ignore[misc]
         self.take_draft_counts()  # Those of the warm-up.
+        self._reserves_tokens = bool(decoding and decoding.reserves_tokens)
         return times
+
+    @overrides(GPU_WORKER, "The scheduler may have reserved the tokens of several steps.", ["multi_step"], SINCE)
+    def execute_model(self, scheduled: Any) -> Any:
+        if self._reserves_tokens:
+            scheduled, self._steps = first_step_of(scheduled, self.model_runner.num_speculative_steps)
+        return super().execute_model(scheduled)  # type: ignore[misc]
+
+    @overrides(GPU_WORKER, "The further steps follow the first one's sampling.", ["multi_step"], SINCE)
+    def sample_tokens(self, grammar: Any) -> Any:
+        output = self._multi_step.run(self._steps) if self._multi_step and self._steps > 1 else None
+        output = output or super().sample_tokens(grammar)  # type: ignore[misc]
+        if self._multi_step and output:
+            output.model_runner_output.takes_steps = True  # Until it sees this, the scheduler reserves only one.
+        return output
 
     def describe_decoding(self) -> dict[str, Any]:
         return self.decoding_path
@@ -44,7 +62,7 @@ class Worker(FasterDecoding, gpu_worker.Worker):
 
 
 @torch.inference_mode()
-def _install(runner: Any, decoding: Decoding, is_timed: bool) -> dict[str, Any]:
+def _install(runner: Any, decoding: Decoding, is_timed: bool) -> tuple[dict[str, Any], MultiStep | None]:
     """Install each part that passes its check and is the faster, and describe the outcome."""
     chooser = Chooser(Sizes.of(runner.model_config.hf_config, runner.dtype, runner.device), is_timed)
     path: dict[str, Any] = {}
@@ -55,11 +73,14 @@ def _install(runner: Any, decoding: Decoding, is_timed: bool) -> dict[str, Any]:
             for queries, by_requests in layers.is_faster.items()
             for requests, is_ours in by_requests.items()
         ]
-    if "fused_sampler" in decoding.parts:
-        path["sampler"] = "amdllm" if install_sampler(runner, chooser) else "vLLM"
+    sampler = install_sampler(runner, chooser) if "fused_sampler" in decoding.parts else None
+    has_steps = "multi_step" in decoding.parts and MultiStep.supports(runner)
+    multi_step = MultiStep(runner, sampler) if sampler and has_steps else None
+    path |= {"sampler": "amdllm" if sampler else "vLLM", "steps": STEPS if multi_step else 1}
     if decoding.speculates:
         is_right = chooser.passes_everywhere("The search for drafts", partial(check_drafts, runner.device))
         if is_right:
             SPECULATOR.set(Speculator(runner.vllm_config, runner.device, runner.req_states), runner)
         path["drafts"] = "amdllm" if is_right else "vLLM"
-    return path | {"notices": [notice for notice in chooser.notices if "failed" in notice], "seconds": chooser.seconds}
+    failures = [notice for notice in chooser.notices if "failed its check" in notice]
+    return path | {"notices": failures, "seconds": chooser.seconds}, multi_step
