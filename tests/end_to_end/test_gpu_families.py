@@ -6,7 +6,7 @@ from amdllm.diagnosis.training import DENSE
 from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
 from tests.support.commands import train
-from tests.support.gpu_engines import engine_overrides
+from tests.support.gpu_engines import LEAN, engine_overrides
 from tests.support.models import WINDOWS
 from tests.support.plans import spelt_out
 
@@ -19,7 +19,7 @@ WITHOUT_THE_PROMPT = 0.25  # The most reward that a policy can get if it ignores
 
 
 def learn(folder, *argv):
-    run = train(folder / "run", *spelt_out(JOB), *engine_overrides(), f"model={folder}/model", *argv)
+    run = train(folder / "run", *spelt_out(JOB), *LEAN, *engine_overrides(), f"model={folder}/model", *argv)
     assert run.first_and_last_reward()[1] > 2 * WITHOUT_THE_PROMPT
     assert max(run.series("training/rollout_logprob_gap")) < 0.1 and "failed its check" not in run.stdout
     path = run.workers("trainer")[0]["engines"]["policy"]["path"]

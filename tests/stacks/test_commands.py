@@ -11,7 +11,7 @@ from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
 from tests.support.commands import SHELL, command, run
 from tests.support.evaluating import demo_run
-from tests.support.gpu_engines import SMALL_SHARE, engine_options, engine_overrides, serve_overrides
+from tests.support.gpu_engines import LEAN, SMALL_SHARE, engine_options, engine_overrides, serve_overrides
 from tests.support.living import living
 from tests.support.serving import KEY, starting
 
@@ -55,7 +55,7 @@ def test_serve_with_tensor_parallelism(two_ranks, tmp_path):
 
 
 def test_doctor_deep(two_ranks, tmp_path):
-    argv = command("doctor", "--json", "--deep", *engine_overrides(options=two_ranks.engine))
+    argv = command("doctor", "--json", "--deep", *LEAN, *engine_overrides(options=two_ranks.engine))
     result = subprocess.run([*two_ranks.wrapper, *argv], env=SHELL, cwd=tmp_path, capture_output=True, text=True)
     checks = {check["name"]: check for check in json.loads(result.stdout[result.stdout.index("{") :])["checks"]}
     assert result.returncode == 0, result.stderr

@@ -6,7 +6,7 @@ from amdllm.diagnosis.training import MODELS
 from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
 from tests.support.commands import run, train
-from tests.support.gpu_engines import ROLLOUT
+from tests.support.gpu_engines import LEAN, ROLLOUT
 from tests.support.plans import spelt_out
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("device")]
@@ -26,7 +26,7 @@ def test_learning_through_sglang_with_an_exported_tuned_file(tmp_path):
         trainer.total_training_steps=12 trainer.test_freq=-1
     """)
     argv += [f"+{ROLLOUT}.engine_kwargs.sglang.{option}" for option in OPTIONS.split()]
-    done = train(tmp_path / "run", *argv, env={"SGLANG_MOE_CONFIG_DIR": f"{tmp_path}/tuned/sglang"})
+    done = train(tmp_path / "run", *argv, *LEAN, env={"SGLANG_MOE_CONFIG_DIR": f"{tmp_path}/tuned/sglang"})
     first, last = done.first_and_last_reward()
     assert last > first + 0.15 and max(done.series("training/rollout_logprob_gap")) < 0.1
     proof = run("verify", done.folder / "logs/train.log", "--folder", tmp_path / "tuned")

@@ -8,7 +8,7 @@ import pytest
 from amdllm.diagnosis.training import MODELS
 from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
-from tests.support.gpu_engines import engine_overrides
+from tests.support.gpu_engines import LEAN, engine_overrides
 from tests.support.living import living
 from tests.support.models import write_random_model
 from tests.support.plans import spelt_out
@@ -25,10 +25,6 @@ CASES = {
     "LoRA": f"{GRPO} {EAGER} +mode=lora actor.optim.lr=5e-3",
     "asynchronous": f"{GRPO} {EAGER} {SHORT} +mode=async",
 }
-# Each further one would only import torch again.
-FEW_WORKERS = spelt_out("rollout.agent.num_workers=1 reward.num_workers=1")
-FEW_WORKERS += ["transfer_queue.backend.SimpleStorage.num_data_storage_units=1"]
-SMALL_BUCKET = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=64"
 VICTIMS = {"engine": lambda run: run.named("VLLM::EngineCor"), "rank": lambda run: run.worker("trainer")}
 
 
@@ -43,7 +39,7 @@ def training(two_ranks, tmp_path):
             "trainer.test_freq=-1",
             *two_ranks.layout,
         ]
-        argv += [*FEW_WORKERS, SMALL_BUCKET]
+        argv += LEAN
         for engine in engines:
             argv += engine_overrides(engine, two_ranks.engine)
         with living(tmp_path / "run", tmp_path, *argv, wrapper=two_ranks.wrapper) as run:

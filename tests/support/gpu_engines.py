@@ -4,6 +4,13 @@ import os
 
 ROLLOUT = "actor_rollout_ref.rollout"
 SMALL_SHARE = "gpu_memory_utilization=0.05"
+# Each further worker would only import torch again, and a tiny model's weights need only a small bucket.
+LEAN = [
+    f"{ROLLOUT}.agent.num_workers=1",
+    "reward.num_workers=1",
+    "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
+    f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=64",
+]
 
 
 def engine_options():
