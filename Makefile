@@ -16,7 +16,7 @@ include docker/pins.env docker/stacks/$(STACK).env
 
 .PHONY: install install-vllm install-26.11 install-sky demo lint test test-integration test-vllm test-vllm-26.09
 .PHONY: test-vllm-26.11 test-sky test-26.11 test-modes test-gpu test-slurm test-long chaos docs lock
-.PHONY: install-peers test-peers install-clients install-triton image-rocm image-layer image-cpu lint-images test-images
+.PHONY: test-decoding install-peers test-peers install-clients install-triton image-rocm image-layer image-cpu lint-images test-images
 
 install: $(INSTALLED)
 
@@ -93,7 +93,7 @@ test: install
 
 test-integration: install install-vllm install-26.11 install-sky install-peers
 	$(SANDBOX) $(PYTEST_IN_PARALLEL) -m 'integration and $(IN_CI)'
-	$(MAKE) --jobs=2 --output-sync test-vllm-26.11 test-peers test-vllm-26.09 test-sky
+	$(MAKE) --jobs=2 --output-sync test-vllm-26.11 test-decoding test-peers test-vllm-26.09 test-sky
 
 test-vllm: test-vllm-26.09 test-vllm-26.11
 
@@ -108,6 +108,9 @@ test-vllm-26.11: install-26.11
 	TRITON_INTERPRET=1 $(call contract,.venv-26.11) tests/contract/interpreted
 	$(ON_26_11) tests/patches tests/kernels/test_compile_for_amd.py tests/tuned_path tests/rl/test_families.py \
 	  -k 'not test_families or llama or gemma4 or gpt_oss or qwen3_5_moe or qwen3_vl_moe'
+
+test-decoding: install-26.11
+	PYTHONPATH=$(CURDIR)/.venv-26.11 $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/decoding tests/decoding
 
 test-sky: install-sky
 	PYTHONPATH=$(CURDIR)/.venv-sky $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/launching/contract tests/launching/contract
@@ -128,6 +131,7 @@ test-26.11: install-26.11 install-vllm
 # In the environment that has the GPU's torch, Triton and vLLM, such as AMD's image. Nothing is installed.
 test-gpu:
 	$(SANDBOX) $(PYTHON) -m pytest --gpu tests/benchmarks tests/diagnosis tests/kernels tests/serving tests/rl tests/tuning tests/end_to_end tests/stacks
+	$(SANDBOX) $(PYTHON) -m pytest --confcutdir=tests/decoding tests/decoding
 
 test-long: install install-vllm install-clients install-triton test-images
 	$(PYTHON) -m venv --clear .venv-git

@@ -1,10 +1,11 @@
-"""Whether GRPO makes SmolLM2 more accurate on held-out arithmetic, with the tuned path on and off.
+"""Whether GRPO makes SmolLM2 more accurate on held-out problems, with the tuned path on and off.
 
     python -m benchmarks.learning FOLDER [--seeds 0 1 2] [--picture FILE] [--overrides KEY=VALUE ...]
 
 The runs that FOLDER lacks share one GPU side by side, since nothing is timed. Validation is greedy, and a question that
 was drawn twice counts once. To rule out the format as the cause of a gain, the base model is also scored generously:
-it is right if the result is anywhere in its response. Without flash-attn, verl's own path gets step/stand_in/.
+it is right if the result is anywhere in its response. The commonest result shows what ignoring the question gets.
+Without flash-attn, verl's own path gets step/stand_in/.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, mode
 
 from amdllm.core.runs.documents import read_state
 from amdllm.evaluation.intervals import Estimate, difference_of, mean_of
@@ -27,7 +28,7 @@ JOB = """
     +recipe=grpo_smollm_reasoning_gym trainer.n_gpus_per_node=1 trainer.save_freq=-1 recovery.restarts=0
     actor_rollout_ref.rollout.enforce_eager=true actor_rollout_ref.rollout.gpu_memory_utilization=0.05
     +actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes=1G
-    actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=4096 actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096
+    actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=4096
     actor_rollout_ref.rollout.agent.num_workers=1 reward.num_workers=1
     transfer_queue.backend.SimpleStorage.num_data_storage_units=1
 """
@@ -70,9 +71,11 @@ def percent(estimate: Estimate) -> str:
 def print_run(name: str, validations: Validations) -> None:
     first, *_, last = validations.values()
     before, generously, after = scores(first), generous_scores(first), scores(last)
+    commonest = mode(row["gts"] for row in first)
     figures = {
         "before": mean_of(before, CONFIDENCE),
         "before, scored generously": mean_of(generously, CONFIDENCE),
+        "the commonest result": mean_of([float(row["gts"] == commonest) for row in first], CONFIDENCE),
         "after": mean_of(after, CONFIDENCE),
         "gain over the generous score": difference_of(after, generously, CONFIDENCE),
     }
@@ -99,7 +102,7 @@ def draw(runs: dict[str, Validations], picture: Path) -> None:
         for curve in (curves := curves_of(runs, path)):
             (line,) = axes.plot(list(curve), list(curve.values()), style, color=f"C{number}", alpha=0.8, markersize=4)
         line.set_label(f"{LABELS[path]}, {len(curves)} seeds")
-    axes.set(title="SmolLM2-135M on two-digit sums and differences", xlabel="GRPO step", ylabel="Held-out accuracy")
+    axes.set(title="SmolLM2-135M on greatest common divisors", xlabel="GRPO step", ylabel="Held-out accuracy")
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
     axes.legend(frameon=False)
     figure.savefig(picture, dpi=100)

@@ -29,7 +29,7 @@ class AttentionTile(NamedTuple):
 
 
 def default_tile(head_size: int, value_bytes: int = 2, is_instinct: bool = bool(torch.version.hip)) -> AttentionTile:
-    """Instinct's is chosen to fit gfx942's LDS and registers. The other was the fastest on an H100."""
+    """Instinct's is chosen to fit gfx942's LDS and registers. The other had the best worst case on an H100."""
     side = 64 if head_size * value_bytes <= 256 else 32 if head_size * value_bytes <= 512 else 16
     keys, programs = (min(side, 32), 1024) if is_instinct else (2 * side, 528)
     return AttentionTile(keys=keys, max_rows=side, programs=programs, min_span=256, num_warps=4, num_stages=2)

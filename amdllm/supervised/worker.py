@@ -12,6 +12,7 @@ from typing import Any
 import ray
 import torch
 import torch.distributed as dist
+from ray.train.torch import get_device
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import (
     PrinterCallback,
@@ -156,6 +157,9 @@ class ScheduleRefresher(TrainerCallback):
 
 def _train(train_args: TrainArgs, mailbox: Any, ray_train: str) -> int:
     """Train, and return the step whose checkpoint becomes the final model."""
+    if not train_args.on_cpu:
+        # accelerate takes this for the GPU's index. Ray Train counts it by address, which two Ray nodes may share.
+        os.environ["LOCAL_RANK"] = str(get_device().index)
     arguments, inputs = _training_arguments(train_args), train_args.folder / "inputs"
     if train_args.config.model == TINY:
         if dist.get_rank() == 0:

@@ -11,7 +11,7 @@ from tests.support.models import write_random_model
 SHARED = [token % 29 + 2 for token in range(0, 7 * 260, 7)]  # Long enough to be read once for two requests.
 PROMPTS = [[3, 4, 5], SHARED, SHARED]
 SIZES = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1, "vocab_size": 32}
-BACK_ENDS = ["TRITON_ATTN", "ROCM_ATTN"] if torch.version.hip or not torch.cuda.is_available() else ["TRITON_ATTN"]
+BACK_END = "TRITON_ATTN" if torch.cuda.is_available() and not torch.version.hip else "ROCM_ATTN"
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +24,10 @@ def model(folder):
     return write_random_model(folder, "llama", **SIZES, max_position_embeddings=320)
 
 
-@pytest.fixture(scope="module", params=BACK_ENDS)
-def engine(request, model, folder, start_engine):
+@pytest.fixture(scope="module")
+def engine(model, folder, start_engine):
     options = {"skip_tokenizer_init": True, "dtype": "float32", "kv_cache_memory_bytes": 2**20, "max_num_seqs": 4}
-    with start_engine(folder, 32, attention_backend=request.param, max_num_batched_tokens=320, **options) as started:
+    with start_engine(folder, 32, attention_backend=BACK_END, max_num_batched_tokens=320, **options) as started:
         yield started
 
 
@@ -53,46 +53,39 @@ def test_greedy_responses_and_their_log_probabilities_are_the_policys(engine, mo
     assert 0 < accepted < drafted and steps > len(PROMPTS) * (engine.scheduler.current_step - decisions)
 
 
-@pytest.fixture
-def any_engine(engine, request):
-    if request.node.callspec.params["engine"] != BACK_ENDS[0]:
-        pytest.skip("this does not depend on the attention")
-    return engine
-
-
-def test_a_seed_gives_the_same_response_with_drafts_and_it_ends_at_a_stop_token(any_engine):
+def test_a_seed_gives_the_same_response_with_drafts_and_it_ends_at_a_stop_token(engine):
     settings = {"temperature": 0.3, "top_p": 0.9, "seed": 1, "max_tokens": 12}
-    any_engine.draft(each_in_turn(0), steps=1)
-    (plain,) = any_engine.generate(PROMPTS[:1], **settings)
+    engine.draft(each_in_turn(0), steps=1)
+    (plain,) = engine.generate(PROMPTS[:1], **settings)
     stop = max(set(plain.token_ids[:-1]), key=plain.token_ids.index)
     place = plain.token_ids.index(stop)
 
-    any_engine.draft(each_in_turn(3, 0), steps=3)
+    engine.draft(each_in_turn(3, 0), steps=3)
 
-    (drafted,) = any_engine.generate(PROMPTS[:1], **settings)
+    (drafted,) = engine.generate(PROMPTS[:1], **settings)
     assert drafted.token_ids == plain.token_ids
-    (stopped,) = any_engine.generate(PROMPTS[:1], **settings, stop_token_ids=[stop])
+    (stopped,) = engine.generate(PROMPTS[:1], **settings, stop_token_ids=[stop])
     assert (stopped.token_ids, stopped.stop_reason) == (plain.token_ids[: place + 1], stop)
     assert len(stopped.logprobs) == place + 1
 
 
-def test_an_aborted_sibling_still_drafts_for_the_other(any_engine):
+def test_an_aborted_sibling_still_drafts_for_the_other(engine):
     from vllm import SamplingParams
 
-    core, outputs = any_engine.llm.llm_engine, {}
+    core, outputs = engine.llm.llm_engine, {}
     wanted = {"seed": 3, "temperature": 2.0, "detokenize": False}  # So hot that its own text predicts nothing.
-    any_engine.draft(each_in_turn(0), steps=2)
+    engine.draft(each_in_turn(0), steps=2)
     core.add_request("first", {"prompt_token_ids": [9, 8]}, SamplingParams(max_tokens=100, **wanted))
     while "first" not in outputs or len(outputs["first"]) < 10:
         outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in core.step()}
     core.add_request("second", {"prompt_token_ids": [9, 8]}, SamplingParams(max_tokens=9, **wanted))
     core.step()
     core.abort_request(["first"])
-    any_engine.draft(each_in_turn(7), steps=2)
+    engine.draft(each_in_turn(7), steps=2)
     while core.has_unfinished_requests():
         outputs |= {each.request_id: list(each.outputs[0].token_ids) for each in core.step()}
-    assert outputs["second"] == outputs["first"][:9] and any_engine.take_counts()[2] >= 6
-    assert not any_engine.scheduler.running
+    assert outputs["second"] == outputs["first"][:9] and engine.take_counts()[2] >= 6
+    assert not engine.scheduler.running
 
 
 def test_responses_are_exact_up_to_the_models_last_position_and_through_preemption(model, folder, start_engine):

@@ -32,6 +32,7 @@ def test_both_models_learn_and_the_report_says_how(tmp_path):
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_a_training_that_is_refused_is_an_error_with_its_fix_and_its_output(tmp_path):
     checks, report = deep(tmp_path, "data.train_batch_size=64")
     (problem,) = checks["MoE training"]["problems"]

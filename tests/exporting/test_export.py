@@ -68,6 +68,7 @@ def refused(run, *argv):
 
 
 @pytest.mark.parametrize(("argv", "dtype"), [([], "bfloat16"), (["--dtype", "float32"], "float32")])
+@pytest.mark.integration
 def test_the_newest_checkpoint_is_merged_exactly_in_the_rollouts_precision_or_another(run, saved, argv, dtype):
     out, record = exported(run, *argv)
     weights, original = load_file(out / "model/model.safetensors"), load_file(saved / "model/model.safetensors")

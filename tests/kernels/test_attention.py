@@ -78,6 +78,7 @@ def test_flash_attn_comes_first_where_installed_and_gets_its_own_arguments(monke
 
 
 @pytest.mark.parametrize("with_prefixes", [False, True])
+@pytest.mark.integration
 def test_only_the_long_check_rejects_a_kernel_that_forgets_distant_keys(with_prefixes, device):
     best = next(iter(backends_for(device).values()))
     settings = 64, False, torch.float32 if device.type == "cpu" else torch.bfloat16, device, with_prefixes

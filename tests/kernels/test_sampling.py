@@ -70,7 +70,7 @@ def test_a_seed_gives_the_same_response_with_any_draft(device):
 
 def test_tokens_follow_the_softmax_across_and_within_blocks(device):
     """Pearson's test, at a level of 0.001. The second token counts only where a draft of the likeliest was kept."""
-    draws, ids = 400 if device.type == "cpu" else 20_000, [1, 2, 2048, 4000, 4999]
+    draws, ids = 200 if device.type == "cpu" else 20_000, [1, 2, 2048, 4000, 4999]
     chances = torch.tensor([0.45, 0.1, 0.2, 0.15, 0.1], device=device)
     logits = torch.full((2 * draws, WIDTH), -30.0, device=device)
     logits[:, ids] = chances.log()

@@ -80,6 +80,7 @@ def test_replay_with_shared_prompts_and_checkpointing_has_the_gradients_of_verls
     assert strategy == "fsdp" or (len(routers) == 2 and all(router.any() for router in routers))  # FSDP1's are flat.
 
 
+@pytest.mark.long
 def test_replay_on_two_ranks(moe, tmp_path, device):
     if device.type != "cpu":
         pytest.skip("tests/stacks covers GPUs")

@@ -7,6 +7,7 @@ from tests.support.commands import run
 from tests.support.supervised import planned, train_here, write_chat_model, write_rows
 
 
+@pytest.mark.integration
 def test_dpo_raises_held_out_accuracy_and_a_resume_keeps_its_reference(tmp_path):
     argv = "fit.args.max_steps=12", "fit.args.save_steps=6", "fit.args.warmup_steps=2"
     whole, result = train_here("dpo", tmp_path / "whole", *argv)

@@ -45,6 +45,7 @@ def test_runs_may_not_share_their_checkpoints():
     assert planned(f"{LR}=1e-3,1e-4", problem.fix.strip("'")).problems == []
 
 
+@pytest.mark.integration
 def test_points_keep_their_folders_and_a_finished_one_is_not_ranked_beside_unlike_ones():
     secret = "+ray_kwargs.ray_init.runtime_env.env_vars.MY_TOKEN=made-up"
     finish_the_first(plan := planned(f"{LR}=1e-3,1e-4", secret))
@@ -71,6 +72,7 @@ def test_a_table_that_cannot_be_read_is_refused(text, message, tmp_path):
         planned("run.dir=.")
 
 
+@pytest.mark.integration
 def test_a_dry_sweep_of_sft_plans_each_point_and_writes_nothing(tmp_path, capfd):
     argv = ["+recipe=sft_tiny", "-m", "fit.args.learning_rate=1e-3,3e-3", "fit.dry_run=true"]
     assert run_sft(argv, Output(as_json=True)) == 0 and not list(tmp_path.iterdir())

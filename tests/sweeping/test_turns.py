@@ -45,6 +45,7 @@ def wait_for_ray(process, folder, runs):
         time.sleep(0.1)
 
 
+@pytest.mark.integration
 def test_a_failure_stops_no_other_run_and_the_same_command_goes_on(tmp_path):
     folder = tmp_path / "a sweep, é"
     status, result, shown = sweep(folder, "+x=2", "+y=die,fail_once,nothing")

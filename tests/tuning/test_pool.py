@@ -56,6 +56,7 @@ def read_calls(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+@pytest.mark.long
 def test_a_workload_tunes_both_kernels_times_aiter_and_resumes(cluster, tmp_path, monkeypatch):
     tiles, log = tile_space(QWEN3_SHAPE, stack())[::40], tmp_path / "call_log"
     training = Backend(partial(SleepingTrainingRunner, call_log=log), None, lambda _: tiles)

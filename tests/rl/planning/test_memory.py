@@ -125,6 +125,7 @@ def test_the_other_fsdp_is_the_fix_where_only_it_fits(argv, phase, strategy):
     assert f"'{phase}' needs" in broken.problems[0].message and fixes(broken) == spelt_out(f"actor.strategy={strategy}")
 
 
+@pytest.mark.long
 def test_a_model_with_layers_that_the_estimate_does_not_know_keeps_checkpointing():
     assert choices(planned(f"model={described_model(model_type='stablelm')}", platform="mi355x"))[1] is True
 

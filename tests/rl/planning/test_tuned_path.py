@@ -47,6 +47,7 @@ def test_the_summary_and_the_json_say_which_parts_are_off_and_why():
         ("actor.use_kl_loss=false", {"resident_reference"}, "no reference model"),
     ],
 )
+@pytest.mark.integration
 def test_a_setting_that_rules_a_part_out_is_named(argv, parts, reason):
     found = {part: why for part, why in off(qwen_plan(*spelt_out(argv))).items() if part not in off(qwen_plan())}
     assert found.keys() == parts and reason in " ".join(found.values())
