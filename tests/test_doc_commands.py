@@ -56,6 +56,8 @@ def commands_in(text):
 def amdllm_command(argv):
     """The command's name and arguments, also after a prefix such as `ray job submit --`. None for other programs."""
     for index, arg in enumerate(argv):
+        if arg.startswith("benchmarks."):  # One of its arms may be called amdllm.
+            return None
         if arg == "amdllm":
             return argv[index + 1], argv[index + 2 :]
         if arg.startswith("amdllm.") and argv[index - 1] == "-m":

@@ -139,10 +139,13 @@ class ModelSize:
         dense = (self.layers - self.expert_layers) * 3 * (self.hidden + self.dense_width)
         return rank * (self.layers * attention + dense)
 
+    @property
+    def has_latent_attention(self) -> bool:
+        return self.cached_width != 2 * self.kv_width
+
     def cache_bytes(self, ranks: int, value_bytes: int) -> int:
         """The KV cache of one token on one rank. MLA's latent cache is replicated on every rank."""
-        is_latent = self.cached_width != 2 * self.kv_width
-        shards = 1 if is_latent else min(ranks, self.kv_heads)
+        shards = 1 if self.has_latent_attention else min(ranks, self.kv_heads)
         return self.attention_layers * self.cached_width * value_bytes // shards
 
     def saved_bytes(self, value_bytes: int, fused: bool, fused_experts: bool) -> int:

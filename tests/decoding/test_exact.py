@@ -88,6 +88,16 @@ def test_an_aborted_sibling_still_drafts_for_the_other(engine):
     assert not engine.scheduler.running
 
 
+def test_nothing_is_reserved_under_a_back_end_that_may_trust_the_hosts_lengths(engine, monkeypatch):
+    (worker,) = engine.llm.collective_rpc(lambda worker: worker)
+    monkeypatch.setitem(worker.decoding_path, "steps", 0)
+    engine.generate(PROMPTS[:1], max_tokens=1)
+    engine.draft(each_in_turn(7))
+    decisions = engine.scheduler.current_step
+    engine.generate(PROMPTS[:1], max_tokens=4)
+    assert engine.take_counts()[1] == 0 and engine.scheduler.current_step - decisions >= 4
+
+
 def test_responses_are_exact_up_to_the_models_last_position_and_through_preemption(model, folder, start_engine):
     options = {"skip_tokenizer_init": True, "dtype": "float32", "max_num_seqs": 4, "max_model_len": 32}
     options |= {"kv_cache_memory_bytes": 2**20, "num_gpu_blocks_override": 4, "attention_backend": "TRITON_ATTN"}

@@ -84,7 +84,7 @@ def test_the_padding_of_a_graph_changes_nothing(device):
 
 
 def test_one_request_may_have_more_spans_than_one_step_of_the_merge_takes(device):
-    batch, tile = batch_of([(1300, 1)], device), SMALL._replace(programs=64)
+    batch, tile = batch_of([(1300, 1)], device), SMALL._replace(programs=64, keys=32)
     assert len(span_lengths(batch, tile)) > 16
     check(batch, tile=tile)
 

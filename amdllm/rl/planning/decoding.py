@@ -14,6 +14,8 @@ from amdllm.rl.planning.parallel import TP
 from amdllm.rl.planning.speed import GRAPH_SIZES, GRAPHS, OWN_SCHEDULER, SCHEDULER, SEQUENCES
 
 WORKER_CLASS, SPECULATIVE = f"{VLLM_OPTIONS}.worker_cls", f"{VLLM_OPTIONS}.speculative_config"
+BACKEND = f"{VLLM_OPTIONS}.attention_backend"
+BACKENDS = ("ROCM_ATTN", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN", "FLASH_ATTN")
 VLLMS_MAX_GRAPH = 512
 MAX_SHORT_RESPONSE = 1024  # Up to here, drafts would not repay the start-up that their graphs take.
 
@@ -59,17 +61,24 @@ def _obstacles(draft: Draft, resources: Resources, size: ModelSize | None, env: 
     }
     if reason := _first(for_all):
         return dict.fromkeys(PARTS, reason)
-    for_both = {
+    assert size, "that was an obstacle"
+    backend, text = draft[BACKEND], size.config.get("text_config") or size.config
+    of_attention = {
+        "it does not cover latent attention": size.has_latent_attention,
+        f"it does not cover the back end {backend}": backend and str(backend).upper() not in BACKENDS,
+    }
+    for_both = of_attention | {
         "it needs tuned_path.quick_steps": not draft["tuned_path.quick_steps"],
         f"{SCHEDULER} is set": draft.is_given(SCHEDULER),
         f"{VLLM_OPTIONS}.async_scheduling is off": draft[f"{VLLM_OPTIONS}.async_scheduling"] is False,
-        "a recurrent layer's state cannot be taken back": size and size.delta,
+        "a recurrent layer's state cannot be taken back": size.delta,
         "it does not cover an adapter": draft.lora_rank,
         "it does not cover routing replay": draft[f"{ROLLOUT}.enable_rollout_routing_replay"],
     }
     for_steps = {
         "it needs tuned_path.fused_sampler": not draft["tuned_path.fused_sampler"],
-        "it does not cover a vision tower": size and size.tower,
+        "it does not cover a vision tower": size.tower,
+        "it does not cover a sliding window": text.get("sliding_window") and text.get("use_sliding_window", True),
         f"{ROLLOUT}.disable_log_stats is off": not draft[f"{ROLLOUT}.disable_log_stats"],
     }
     is_short = draft[length_key(draft, "response")] <= MAX_SHORT_RESPONSE
@@ -77,8 +86,12 @@ def _obstacles(draft: Draft, resources: Resources, size: ModelSize | None, env: 
         f"{SEQUENCES} is too small": draft[SEQUENCES] < len(DRAFT_LENGTHS),
         "the responses are short, and its key is not set": is_short and not draft.is_given("tuned_path.speculation"),
     }
-    found = {"multi_step": _first(for_both | for_steps), "speculation": _first(for_both | for_speculation)}
-    return {part: reason for part, reason in found.items() if reason}
+    found = {
+        "decode_attention": of_attention,
+        "multi_step": for_both | for_steps,
+        "speculation": for_both | for_speculation,
+    }
+    return {part: reason for part, conditions in found.items() if (reason := _first(conditions))}
 
 
 def _first(conditions: dict[str, object]) -> str:

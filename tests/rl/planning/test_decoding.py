@@ -5,9 +5,12 @@ import json
 import pytest
 
 from amdllm.rl.fast.decoding.settings import PARTS, VARIABLE, WORKER
+from tests.support.inputs import described_model
 from tests.support.plans import cluster, errors, node, qwen_plan, spelt_out
 
 NEW = {"vllm": "0.32.0", "verl": "0.9.1"}
+OF_ATTENTION = ["decode_attention", "multi_step", "speculation"]
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 LONG = "data.max_response_length=8192"
 
 
@@ -47,9 +50,13 @@ def test_the_older_stack_is_left_as_it_is_without_a_warning():
     [
         ("+rollout.engine_kwargs.vllm.speculative_config.method=ngram", PARTS, "speculative_config is set"),
         ("rollout.enforce_eager=true", PARTS, "enforce_eager is set"),
+        ("+rollout.engine_kwargs.vllm.attention_backend=ROCM_AITER_FA", OF_ATTENTION, "the back end ROCM_AITER_FA"),
+        (f"model={described_model(**LATENT)}", OF_ATTENTION, "latent attention"),
+        (f"model={described_model(sliding_window=4096, use_sliding_window=True)}", ["multi_step"], "sliding window"),
         ("+mode=lora", ["multi_step", "speculation"], "adapter"),
         ("tuned_path.fused_sampler=false", ["fused_sampler", "multi_step"], "tuned_path.fused_sampler"),
     ],
+    ids=["own speculation", "eager", "back end", "latent", "window", "lora", "no sampler"],
 )
 def test_a_setting_rules_out_the_parts_that_it_conflicts_with(argv, parts, reason):
     off = parts_off(planned(f"{LONG} {argv}"))

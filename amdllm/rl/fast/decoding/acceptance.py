@@ -27,7 +27,12 @@ def with_draft_metrics(base: type) -> type:
             super().on_validate_end()
 
         def take_draft_counts(self) -> list[int]:
-            servers = self.llm_server_manager.server_handles
-            return [*map(sum, zip(*ray.get([each.take_draft_counts.remote() for each in servers]), strict=True))]
+            """Of every replica that runs amdllm's server. Those on GPUs of their own have a second manager."""
+            managers = filter(None, [self.llm_server_manager, getattr(self, "standalone_server_manager", None)])
+            servers = [each for manager in managers for each in manager.server_handles]
+            counts = ray.get(
+                [each.take_draft_counts.remote() for each in servers if hasattr(each, "take_draft_counts")]
+            )
+            return [*map(sum, zip([0, 0, 0], *counts, strict=True))]
 
     return LoggingDrafts

@@ -48,10 +48,18 @@ def _as_on_rocm(impl: Any, cache: Tensor) -> Cache:
     return keys.permute(0, 3, 1, 2, 4), values.permute(0, 3, 1, 2)
 
 
+# By class, since AITER's flash attention has FlashAttention's name and other metadata.
 CACHE_VIEWS: dict[str, Callable[[Any, Tensor], Cache]] = {
-    "ROCM_ATTN": _as_on_rocm,
-    **dict.fromkeys(("TRITON_ATTN", "FLASH_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN"), _side_by_side),
+    "RocmAttentionBackend": _as_on_rocm,
+    "RocmAiterUnifiedAttentionBackend": _side_by_side,
+    "TritonAttentionBackend": _side_by_side,
+    "FlashAttentionBackend": _side_by_side,
 }
+
+
+def reads_lengths_on_the_gpu(runner: Any) -> bool:
+    """Another back end may take the host's lengths, which count reserved tokens too, for the true ones."""
+    return all(group.backend.__name__ in CACHE_VIEWS for groups in ATTENTION_GROUPS.get(runner) for group in groups)
 
 
 def install_attention(runner: Any, chooser: Chooser, decoding: Decoding) -> list["AlikeLayers"]:
@@ -70,7 +78,7 @@ def _supported_layers(runner: Any, decoding: Decoding) -> Iterator["AlikeLayers"
     for group in (group for groups in ATTENTION_GROUPS.get(runner) for group in groups):
         alike = defaultdict(list)
         for layer in map(runner.compilation_config.static_forward_context.get, group.layer_names):
-            if group.backend.get_name() in CACHE_VIEWS and _is_plain(layer, runner.dtype):
+            if group.backend.__name__ in CACHE_VIEWS and _is_plain(layer, runner.dtype):
                 alike[layer.impl.num_heads, tuple(layer.impl.sliding_window)].append(layer)
         yield from (AlikeLayers(layers, group, decoding) for layers in alike.values())
 
@@ -90,7 +98,7 @@ class AlikeLayers:
 
     def __init__(self, layers: list[Any], group: Any, decoding: Decoding) -> None:
         self.layers, self.backend, self._decoding = layers, group.backend.get_name(), decoding
-        self._builder, self._view = group.get_metadata_builder(0), CACHE_VIEWS[self.backend]
+        self._builder, self._view = group.get_metadata_builder(0), CACHE_VIEWS[group.backend.__name__]
         first = layers[0].impl
         self._window = first.sliding_window[0] + 1 or None
         self._tile = default_tile(first.head_size, layers[0].kv_cache.itemsize)

@@ -19,7 +19,6 @@ from vllm.v1.worker.gpu.input_batch import InputBatch, combine_sampled_and_draft
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from amdllm.patches.vllm_decoding import FORWARD_STATE
-from amdllm.rl.fast.decoding.attention import CACHE_VIEWS
 from amdllm.rl.fast.decoding.sampler import FusedSampler
 
 
@@ -54,12 +53,8 @@ class MultiStep:
         has_more = runner.uses_inputs_embeds or config.lora_config or config.kv_transfer_config
         if has_more or runner.aux_output_connector or config.parallel_config.enable_eplb:
             return False
-        # A window's blocks would be freed too early, and another back end may take a reserved length for a true one.
-        return all(
-            type(group.kv_cache_spec) is FullAttentionSpec and group.backend.get_name() in CACHE_VIEWS
-            for groups in runner.attn_groups
-            for group in groups
-        )
+        specs = {type(group.kv_cache_spec) for group in runner.kv_cache_config.kv_cache_groups}
+        return specs == {FullAttentionSpec}  # A sliding window's blocks would be freed too early.
 
     @torch.inference_mode()
     def run(self, steps: int) -> AsyncOutput | None:

@@ -8,7 +8,7 @@ from amdllm.rl.fast.decoding.settings import STEPS, Decoding
 
 
 class ReservingTokens:
-    """A step with a prefill has no drafts, since it would verify them with the prefill's attention."""
+    """A step that is likely to have a prefill gets no drafts, which it would verify with the prefill's attention."""
 
     decoding: Decoding
     running: list[Any]
@@ -19,17 +19,18 @@ class ReservingTokens:
         super().__init__(**arguments)
         self.draft_lengths = DraftLengths(self.decoding.max_tokens if self.decoding.speculates else 0)
         self.max_steps = 1 if arguments.get("log_stats") else STEPS  # vLLM's statistics have room only for a draft.
-        self._worker_takes_steps = False
+        self._reservable_steps = 0  # The worker says how many. With 0, it takes no drafts either.
         self._is_full = False  # The last decision left requests waiting, and admitted none.
         self._last: tuple[int | None, float] = (None, 0.0)  # The last output's draft length, and when it came.
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         length, steps = 0, 1
         has_more = any(request.is_prefill_chunk or request.use_structured_output for request in self.running)
-        if is_decoding := bool(self.running) and not has_more and (self._is_full or not self.waiting):
+        is_decoding = bool(self.running) and not has_more and (self._is_full or not self.waiting)
+        if is_decoding and self._reservable_steps:
             length = self.draft_lengths.choose(len(self.running))
             fitting = self.max_num_scheduled_tokens // (len(self.running) * (length + 1))
-            steps = min(max(fitting, 1), self.max_steps) if self._worker_takes_steps else 1
+            steps = min(max(fitting, 1), self.max_steps, self._reservable_steps)
         placeholders = [-1] * (steps * (length + 1) - 1)
         for request in self.running:
             request.spec_token_ids = placeholders
@@ -40,7 +41,7 @@ class ReservingTokens:
         return scheduled
 
     def update_from_output(self, scheduled: Any, step: Any) -> dict[int, Any]:
-        self._worker_takes_steps |= hasattr(step, "takes_steps")
+        self._reservable_steps = getattr(step, "reservable_steps", self._reservable_steps)
         requests = len(scheduled.num_scheduled_tokens)
         length = scheduled.num_spec_tokens_to_schedule if scheduled.is_decoding and requests else None
         (last_length, began_at), self._last = self._last, (length, now := time.perf_counter())

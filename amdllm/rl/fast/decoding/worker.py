@@ -11,7 +11,7 @@ from amdllm.kernels.choice import Chooser
 from amdllm.kernels.contenders import Sizes
 from amdllm.patches.registry import Mixin, overrides
 from amdllm.patches.vllm_decoding import GPU_WORKER, SINCE, SPECULATOR
-from amdllm.rl.fast.decoding.attention import install_attention
+from amdllm.rl.fast.decoding.attention import install_attention, reads_lengths_on_the_gpu
 from amdllm.rl.fast.decoding.multi_step import MultiStep, first_step_of
 from amdllm.rl.fast.decoding.sampler import install_sampler
 from amdllm.rl.fast.decoding.settings import PARTS, STEPS, Decoding
@@ -45,8 +45,8 @@ class FasterDecoding(Mixin):
     def sample_tokens(self, grammar: Any) -> Any:
         output = self._multi_step.run(self._steps) if self._multi_step and self._steps > 1 else None
         output = output or super().sample_tokens(grammar)  # type: ignore[misc]
-        if self._multi_step and output:
-            output.model_runner_output.takes_steps = True  # Until it sees this, the scheduler reserves only one.
+        if self._reserves_tokens and output:  # Until the scheduler sees this, it reserves nothing.
+            output.model_runner_output.reservable_steps = self.decoding_path["steps"]
         return output
 
     def describe_decoding(self) -> dict[str, Any]:
@@ -74,13 +74,16 @@ def _install(runner: Any, decoding: Decoding, is_timed: bool) -> tuple[dict[str,
             for requests, is_ours in by_requests.items()
         ]
     sampler = install_sampler(runner, chooser) if "fused_sampler" in decoding.parts else None
-    has_steps = "multi_step" in decoding.parts and MultiStep.supports(runner)
+    may_reserve = reads_lengths_on_the_gpu(runner)
+    has_steps = may_reserve and "multi_step" in decoding.parts and MultiStep.supports(runner)
     multi_step = MultiStep(runner, sampler) if sampler and has_steps else None
-    path |= {"sampler": "amdllm" if sampler else "vLLM", "steps": STEPS if multi_step else 1}
+    path |= {"sampler": "amdllm" if sampler else "vLLM", "steps": STEPS if multi_step else int(may_reserve)}
     if decoding.speculates:
         is_right = chooser.passes_everywhere("The search for drafts", partial(check_drafts, runner.device))
         if is_right:
             SPECULATOR.set(Speculator(runner.vllm_config, runner.device, runner.req_states), runner)
         path["drafts"] = "amdllm" if is_right else "vLLM"
     failures = [notice for notice in chooser.notices if "failed its check" in notice]
+    if decoding.reserves_tokens and not may_reserve:
+        failures.append("tuned_path.speculation and multi_step fall back: they do not cover this attention back end.")
     return path | {"notices": failures, "seconds": chooser.seconds}, multi_step
