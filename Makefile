@@ -16,7 +16,7 @@ include docker/pins.env docker/stacks/$(STACK).env
 
 .PHONY: install install-vllm install-26.11 install-sky demo lint test test-integration test-vllm test-vllm-26.09
 .PHONY: test-vllm-26.11 test-sky test-26.11 test-modes test-gpu test-slurm test-long chaos docs lock
-.PHONY: test-decoding install-peers test-peers install-clients install-triton image-rocm image-layer image-cpu lint-images test-images
+.PHONY: install-decoding test-decoding install-peers test-peers install-clients install-triton image-rocm image-layer image-cpu lint-images test-images
 
 install: $(INSTALLED)
 
@@ -49,6 +49,13 @@ install-26.11: .venv-26.11/installed
 	rm -rf .venv-26.11
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-26.11 --requirement $<
 	rm -rf .venv-26.11/tests .venv-26.11/scripts
+	touch $@
+
+install-decoding: .venv-decoding/installed
+
+.venv-decoding/installed: tests/decoding/requirements.txt | $(INSTALLED)
+	rm -rf .venv-decoding
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-decoding --requirement $<
 	touch $@
 
 install-clients: .venv-clients/installed
@@ -91,7 +98,7 @@ lint-images:
 test: install
 	$(SANDBOX) $(PYTEST_IN_PARALLEL) -m 'not integration and $(IN_CI)'
 
-test-integration: install install-vllm install-26.11 install-sky install-peers
+test-integration: install install-vllm install-26.11 install-decoding install-sky install-peers
 	$(SANDBOX) $(PYTEST_IN_PARALLEL) -m 'integration and $(IN_CI)'
 	$(MAKE) --jobs=2 --output-sync test-vllm-26.11 test-decoding test-peers test-vllm-26.09 test-sky
 
@@ -109,8 +116,8 @@ test-vllm-26.11: install-26.11
 	$(ON_26_11) tests/patches tests/kernels/test_compile_for_amd.py tests/tuned_path tests/rl/test_families.py \
 	  -k 'not test_families or llama or gemma4 or gpt_oss or qwen3_5_moe or qwen3_vl_moe'
 
-test-decoding: install-26.11
-	PYTHONPATH=$(CURDIR)/.venv-26.11 $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/decoding tests/decoding
+test-decoding: install-26.11 install-decoding
+	PYTHONPATH=$(CURDIR)/.venv-26.11:$(CURDIR)/.venv-decoding $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/decoding tests/decoding
 
 test-sky: install-sky
 	PYTHONPATH=$(CURDIR)/.venv-sky $(SANDBOX) $(BIN)/python -m pytest --confcutdir=tests/launching/contract tests/launching/contract
