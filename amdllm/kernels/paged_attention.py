@@ -14,7 +14,6 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-MAX_QUERIES = 8
 HEAD_SIZES = (64, 128, 256)
 MIN_SHARED_TOKENS = 256  # A shorter prefix saves less than its partial results cost to write and merge.
 
@@ -29,7 +28,7 @@ class AttentionTile(NamedTuple):
 
 
 def default_tile(head_size: int, value_bytes: int = 2, is_instinct: bool = bool(torch.version.hip)) -> AttentionTile:
-    """Instinct's is chosen to fit gfx942's LDS and registers. The other had the best worst case on an H100."""
+    """Instinct's tile is chosen to fit gfx942's LDS and registers, and NVIDIA's by timing on an H100."""
     side = 64 if head_size * value_bytes <= 256 else 32 if head_size * value_bytes <= 512 else 16
     keys, programs = (min(side, 32), 1024) if is_instinct else (2 * side, 528)
     return AttentionTile(keys=keys, max_rows=side, programs=programs, min_span=256, num_warps=4, num_stages=2)
@@ -127,8 +126,8 @@ def example_batch(
     """A batch to time. Responses have log-normal lengths, and all is shortened as far as the cache needs."""
     pages, page_size, *_ = cache
     drawn = (torch.randn(requests, generator=torch.Generator().manual_seed(0)) * 0.6).exp() * response
-    room = (pages - 1) * page_size - requests * (queries + page_size)
-    fit = min(max(room, 0) / float((prompt + drawn).sum()), (max_length - queries) / float(prompt + drawn.max()), 1)
+    free = (pages - 1) * page_size - requests * (queries + page_size)
+    fit = min(max(free, 0) / float((prompt + drawn).sum()), (max_length - queries) / float(prompt + drawn.max()), 1)
     lengths, shared = (fit * (prompt + drawn)).int() + queries, int(fit * prompt) // page_size
     is_used = torch.arange(math.ceil(max_length / page_size)) * page_size < lengths[:, None]
     table = (is_used.flatten().cumsum(0).view_as(is_used) * is_used % pages).int()

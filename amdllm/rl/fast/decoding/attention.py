@@ -21,7 +21,6 @@ from amdllm.kernels.choice import Chooser
 from amdllm.kernels.contenders import Call, Contender, as_graph
 from amdllm.kernels.paged_attention import (
     HEAD_SIZES,
-    MAX_QUERIES,
     PagedBatch,
     Schedule,
     default_tile,
@@ -128,7 +127,7 @@ class AlikeLayers:
                 self.is_faster.setdefault(queries, {})[requests] = name == "amdllm"
 
     def _is_chosen(self, metadata: Any) -> bool:
-        if metadata.max_query_len > MAX_QUERIES or metadata.num_actual_tokens > self._decoding.max_tokens:
+        if metadata.num_actual_tokens > self._decoding.max_tokens:
             return False
         timed = self.is_faster.get(1 << (metadata.max_query_len - 1).bit_length())
         return timed[min(timed, key=lambda size: abs(math.log(size / len(metadata.seq_lens))))] if timed else False

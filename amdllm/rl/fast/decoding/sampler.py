@@ -45,7 +45,7 @@ class FusedSampler:
         sampled = sample_and_verify(
             processed, logits if theirs.logprobs_mode == "raw_logprobs" else processed, requests
         )
-        ranks = torch.zeros(len(logits), dtype=torch.int32, device="cpu")  # They would take a pass. verl reads none.
+        ranks = torch.zeros(len(logits), dtype=torch.int32, device="cpu")  # Not computed, as verl reads no ranks.
         row_starts = batch.cu_num_logits_np.tolist() if batch.num_draft_tokens else None
         log_probs = LogprobsTensors(sampled.row_ids, sampled.row_log_probs, ranks, row_starts)
         return SamplerOutput(sampled.tokens, log_probs, None, sampled.counts, sampled.rejected)

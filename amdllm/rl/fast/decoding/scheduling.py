@@ -8,7 +8,7 @@ from amdllm.rl.fast.decoding.settings import STEPS, Decoding
 
 
 class ReservingTokens:
-    """A step that is likely to have a prefill gets no drafts, which it would verify with the prefill's attention."""
+    """Reserves draft tokens and further steps, unless a prefill is likely: its attention verifies drafts slowly."""
 
     decoding: Decoding
     running: list[Any]
@@ -47,6 +47,6 @@ class ReservingTokens:
         (last_length, began_at), self._last = self._last, (length, now := time.perf_counter())
         if length is not None and self.decoding.speculates:
             counts = getattr(step, "tokens_by_step", None) or [*map(len, step.sampled_token_ids)]
-            seconds = now - began_at if length == last_length else None  # Steps overlap, so a change has no time.
+            seconds = now - began_at if length == last_length else None  # Steps overlap: skip the first new one.
             self.draft_lengths.record(length, counts, len(counts) // requests, seconds)
         return super().update_from_output(scheduled, step)  # type: ignore[misc]
