@@ -36,14 +36,18 @@ def plan_images(draft: Draft, size: ModelSize | None, datasets: Sequence[Dataset
     """Refuse images that cannot be trained on, and keep others unpacked. Call this before planning the environment."""
     if not (size and size.tower):
         return
+    with_media = [dataset.key for dataset in datasets if dataset.has_media]
     if family_of(size.family).is_text_only:
-        if with_media := [dataset.key for dataset in datasets if dataset.has_media]:
+        if with_media:
             fix = "leave the images out, or use one of Qwen's vision-language models"
             draft.problems.append(error("This family can be trained only on text.", "model", *with_media, fix=fix))
+    elif with_media and draft[f"{ROLLOUT}.name"] == "transformers":
+        fix = "train on a GPU with vLLM, or leave the images out"
+        draft.problems.append(error("On a CPU, the rollout cannot see images.", "platform", *with_media, fix=fix))
     elif not packs_images(size.config) and may_have_images(draft, datasets):
         key, reason = "tuned_path.packed_attention", "This model's images need a mask that packed attention lacks."
         draft.derive(key, False, reason)
-        if draft[key] and draft["tuned_path.enabled"] and any(dataset.has_media for dataset in datasets):
+        if draft[key] and draft["tuned_path.enabled"] and with_media:
             draft.reject(reason, key, suggest={key: False})
 
 

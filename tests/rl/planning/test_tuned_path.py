@@ -120,6 +120,11 @@ def test_images_need_the_library_that_verl_opens_them_with(with_images):
     assert "qwen_vl_utils is not installed" in problem.message
 
 
+def test_images_are_refused_on_a_cpu(with_images):
+    planned = with_images("small.png", *spelt_out("platform=cpu rollout.name=transformers"))
+    assert any("cannot see images" in problem.message for problem in errors(planned))
+
+
 def test_gemmas_text_is_packed_and_its_images_are_refused(with_images, tmp_path):
     gemma = with_config(tmp_path / "gemma", small_config("gemma4"))
     assert "packed_attention" not in off(qwen_plan(gemma))
