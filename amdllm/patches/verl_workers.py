@@ -38,6 +38,13 @@ EMBED_INPUTS = declare(
     "verl.models.transformers.qwen2_vl:_get_input_embeds",
     "For a batch without images, verl runs the tower on a blank one, and takes its output object for a tensor.",
 )
+FIX_POSITIONS = [
+    declare(
+        f"verl.workers.{module}:maybe_fix_3d_position_ids",
+        "verl misreads a vision-language model's positions if all sequences of a batch are equally long.",
+    )
+    for module in ("engine_workers", "engine.base")
+]
 BUILD_FSDP = declare(
     f"{ENGINE}._build_fsdp_module",
     "verl offloads every forward-only model to pinned memory, whatever its keys say. On a CPU it always applies.",
@@ -131,6 +138,22 @@ def _allow_batches_without_images() -> None:
             return embed(model, tokens, mask, images, videos, *grids)
 
     EMBED_INPUTS.set(embed_inputs)
+
+
+def allow_batches_of_equal_lengths() -> None:
+    """A sequence's positions are [axes, tokens]. Where no length differs, PyTorch nests them along the axes instead."""
+    import torch
+
+    def nest_along_tokens(fix: Callable[[Any], None], data: Any) -> None:
+        if (positions := data.get("position_ids", None)) is not None and positions.is_nested and positions.dim() == 3:
+            values, offsets = positions.values(), data["input_ids"].offsets()
+            if values.shape[1] != offsets[-1] or positions.offsets()[-1] != offsets[-1]:
+                by_axis = values.unflatten(0, (len(data), -1)).transpose(0, 1).flatten(1)
+                data["position_ids"] = torch.nested.nested_tensor_from_jagged(by_axis, offsets, jagged_dim=2)
+        fix(data)
+
+    for patch in FIX_POSITIONS:
+        patch.set(partial(nest_along_tokens, patch.get()))
 
 
 def with_checkpoint_names(weights: Iterable[tuple[str, Any]], model_type: str) -> Iterable[tuple[str, Any]]:

@@ -9,7 +9,7 @@ import ray
 from amdllm.core.cluster.actors import offer_stacks
 from amdllm.core.hardware.gpus import settle_masks_if_planned
 from amdllm.patches.ports import LOOPBACK, ONE_NODE, guard_stores, rendezvous_file
-from amdllm.patches.verl_workers import ignore_trl_without_value_head_on_import
+from amdllm.patches.verl_workers import allow_batches_of_equal_lengths, ignore_trl_without_value_head_on_import
 from amdllm.patches.vllm import adapt_to_verl_on_import
 from amdllm.rl.fast.start import standby
 
@@ -46,6 +46,7 @@ if on_cpu:
 # Engines take seconds to import, and only training workers build one.
 if in_training_worker:
     importlib.import_module("amdllm.rl.cpu.engine" if on_cpu else "amdllm.rl.fast.engine")
+    allow_batches_of_equal_lengths()
     if on_cpu:
         from verl.utils.distributed import initialize_global_process_group_ray
 

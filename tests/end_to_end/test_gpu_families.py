@@ -13,7 +13,7 @@ from tests.support.plans import spelt_out
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("device")]
 JOB = """
     +recipe=grpo_tiny platform=auto trainer.n_gpus_per_node=1 rollout.enforce_eager=true actor.optim.lr=5e-4
-    trainer.val_before_train=false trainer.test_freq=-1 recovery.restarts=0
+    trainer.val_before_train=false trainer.test_freq=-1 trainer.total_training_steps=20 recovery.restarts=0
 """
 WITHOUT_THE_PROMPT = 0.25  # The most reward that a policy can get if it ignores its prompt.
 
@@ -28,16 +28,16 @@ def learn(folder, *argv):
 
 def test_gemma(tmp_path):
     write_tiny_model(tmp_path / "model", WORDS, DENSE | WINDOWS | {"model_type": "gemma3_text"})
-    learn(tmp_path, "trainer.total_training_steps=30")
+    learn(tmp_path)
 
 
 def test_qwen3_5(tmp_path):
     pytest.importorskip("tests.support.seeing").write_seeing_model(tmp_path / "model", "qwen3_5")
-    learn(tmp_path, "trainer.total_training_steps=30")
+    learn(tmp_path)
 
 
 def test_qwen3_vl_on_a_task_that_needs_the_image(tmp_path):
     seeing = pytest.importorskip("tests.support.seeing")
     seeing.write_seeing_model(tmp_path / "model", "qwen3_vl")
     rows = [seeing.write_colour_rows(tmp_path / f"{name}.jsonl", 64, seed) for seed, name in enumerate(("a", "b"))]
-    learn(tmp_path, f"data.train_files={rows[0]}", f"data.val_files={rows[1]}", "trainer.total_training_steps=30")
+    learn(tmp_path, f"data.train_files={rows[0]}", f"data.val_files={rows[1]}")

@@ -4,13 +4,14 @@ import inspect
 from types import SimpleNamespace
 
 import pytest
+import torch
 import verl
 from transformers import LlamaConfig
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase
 from verl.experimental.reward_loop import reward_loop
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
-from verl.utils import model
+from verl.utils import model, tensordict_utils
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.replica import RolloutReplica
@@ -41,6 +42,22 @@ def test_the_critics_loader():
     parameters = list(inspect.signature(model.load_valuehead_model).parameters)
     with verl_workers.attention_implementation(LlamaConfig(), "sdpa", keeps_layers=False):
         assert list(inspect.signature(model.load_valuehead_model).parameters) == parameters
+
+
+@pytest.mark.parametrize("lengths", [[9, 9, 9], [30, 30], [4, 4], [9], [4], [9, 5, 7]])
+def test_a_vision_models_positions_are_nested_along_the_tokens(lengths):
+    positions = [torch.randint(99, (4, length)) for length in lengths]
+    columns = {"position_ids": positions, "input_ids": [each[0] for each in positions]}
+    batch = tensordict_utils.get_tensordict(
+        {name: torch.nested.as_nested_tensor(rows, layout=torch.jagged) for name, rows in columns.items()}
+    )
+    assert (batch["position_ids"].shape[1] == 4) == (len(set(lengths)) > 1)
+    in_worker, in_engine = verl_workers.FIX_POSITIONS
+    with in_worker.replaced(in_worker.get()), in_engine.replaced(in_engine.get()):
+        verl_workers.allow_batches_of_equal_lengths()
+        in_worker.get()(batch)
+        in_engine.get()(batch)
+    torch.testing.assert_close(batch["position_ids"].unbind(), positions)
 
 
 def test_the_pinned_offload():
