@@ -5,7 +5,7 @@
 The runs that FOLDER lacks share one GPU side by side, since nothing is timed. Validation is greedy, and a question that
 was drawn twice counts once. To rule out the format as the cause of a gain, the base model is also scored generously:
 it is right if the result is anywhere in its response. The commonest result shows what ignoring the question gets.
-Without flash-attn, verl's own path gets step/stand_in/.
+Without flash-attn, verl's own path gets step/stand_ins/.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from statistics import fmean, mode
 
 from amdllm.core.runs.documents import read_state
 from amdllm.evaluation.intervals import Estimate, difference_of, mean_of
-from benchmarks.step.arms import with_flash_attn
+from benchmarks.step.arms import with_stand_ins
 
 PATHS = {"tuned": "true", "stock": "false"}
 LABELS = {"tuned": "amdllm's tuned path", "stock": "verl's own path"}
@@ -44,7 +44,7 @@ def train(folder: Path, seeds: list[int], overrides: list[str]) -> None:
         if read_state(run := folder / f"{path}-{seed}").content.get("status") != "finished":
             own = [f"tuned_path.enabled={PATHS[path]}", f"data.seed={seed}", f"actor_rollout_ref.rollout.seed={seed}"]
             command = [sys.executable, "-m", "amdllm.train", *JOB.split(), *own, *overrides, f"run.dir={run}"]
-            env = with_flash_attn(dict(os.environ)) if path == "stock" else None
+            env = with_stand_ins(dict(os.environ)) if path == "stock" else None
             trainings.append(subprocess.Popen(command, env=env, stdout=sys.stderr))
     statuses = [training.wait() for training in trainings]
     if any(statuses):

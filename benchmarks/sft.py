@@ -5,7 +5,7 @@
 Both train on the same batches of GSM8K's solutions, with float32 weights, bfloat16 on a GPU, and no gradient
 checkpointing. The first losses should be close: TRL also trains on the line break after a response. A step is timed by
 the Trainer's callbacks on both sides, after two that warm up. The ratio is to TRL's fastest arm. Without
-flash-attn, TRL gets step/stand_in/ for `padding_free`.
+flash-attn, TRL gets step/stand_ins/ for `padding_free`.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import torch
 from transformers import AutoTokenizer, TrainerCallback
 
 from benchmarks.device_memory import SAMPLE_EVERY_S, MemoryTrace
-from benchmarks.step.arms import ROOT, with_flash_attn
+from benchmarks.step.arms import ROOT, with_stand_ins
 
 WARM_UP = 2
 SHARED = {"learning_rate": 1e-5, "num_train_epochs": 1, "gradient_checkpointing": False, "save_strategy": "no"}
@@ -85,7 +85,7 @@ def measure(given: argparse.Namespace, arm: str, folder: Path) -> dict:
         argv += ["platform=cpu"] * given.cpu
     else:
         argv = ["benchmarks.sft", *sys.argv[1:], "--train-into", str(folder / arm)]
-        env = env if given.cpu else with_flash_attn(env)
+        env = env if given.cpu else with_stand_ins(env)
     trace = None if given.cpu else MemoryTrace()
     process = subprocess.Popen([sys.executable, "-m", *argv], env=env, stdout=sys.stderr)
     while trace and process.poll() is None:

@@ -5,8 +5,8 @@
 
 An arm is a workload (workloads.py) under AMD's published settings, the best stock settings or amdllm (arms.py). Each
 has a start of its own, by `verl.trainer.main_ppo` or `amdllm.train`, since verl fixes its settings when it starts.
-All train a random Qwen2.5-1.5B on the same prompts, response lengths and rewards. Without flash-attn, stock gets
-stand_in/.
+All train a random Qwen2.5-1.5B on the same prompts, response lengths and rewards. Without flash-attn or
+causal-conv1d, stock gets stand_ins/.
 
 `long` replays the responses of a file, 64 a step, and both sides force them in the same way (recorded.py, replay.py).
 Its `triton` arm is the best stock with vLLM's Triton attention, as a stand-in for ROCm. `long_random` has long

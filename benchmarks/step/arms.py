@@ -12,7 +12,7 @@ from benchmarks.step.setting import Setting
 from benchmarks.step.workloads import MINI_BATCHES, Workload
 
 HERE = Path(__file__).resolve().parent
-ROOT, STAND_IN = HERE.parents[1], HERE / "stand_in"
+ROOT, STAND_INS = HERE.parents[1], HERE / "stand_ins"
 
 ENGINE, WORKER_VARIABLES = "++A.rollout.engine_kwargs.vllm", "++ray_kwargs.ray_init.runtime_env.env_vars"
 OUR_SIDES = ("amdllm", "tuned", "untuned")
@@ -143,7 +143,6 @@ def stock_choice(text: str) -> str:
 
 
 def environment(setting: Setting, side: str, caches: Path) -> dict[str, str]:
-    """A stock side gets the stand-in only where there is no flash-attn."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
     env |= {name: str(caches / name.lower()) for name in CACHE_VARIABLES}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
@@ -156,11 +155,13 @@ def environment(setting: Setting, side: str, caches: Path) -> dict[str, str]:
     # Inductor moves Triton's cache when it compiles, so a start that loads vLLM's graphs would look in another place.
     env |= {"TRITON_CACHE_DIR": str(caches / "triton"), "TRITON_CACHE_AUTOTUNING": "1"}
     env |= {"VERL_USE_EXTERNAL_MODULES": "benchmarks.step.stock_on_gpu"}
-    return with_flash_attn(env) | ({"VLLM_DISABLE_COMPILE_CACHE": "0"} if side != "published" else {})
+    return with_stand_ins(env) | ({"VLLM_DISABLE_COMPILE_CACHE": "0"} if side != "published" else {})
 
 
-def with_flash_attn(env: dict[str, str]) -> dict[str, str]:
-    return env if find_spec("flash_attn") else env | {"PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{STAND_IN}"}
+def with_stand_ins(env: dict[str, str]) -> dict[str, str]:
+    """Add a stand-in for each of the compiled packages that a baseline needs and this machine lacks."""
+    folders = [str(STAND_INS / name) for name in ("flash_attn", "causal_conv1d") if not find_spec(name)]
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [env.get("PYTHONPATH"), *folders]))}
 
 
 def _job(setting: Setting, workload: Workload) -> str:

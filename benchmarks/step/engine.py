@@ -54,7 +54,7 @@ def amdllm_job(setting: Setting, workload: Workload, arm: str, given) -> tuple[d
     argv = arms.amdllm(setting, workload, [*further, *(f"tuned_path.{part}=false" for part in off)])
     env = arms.environment(setting, "amdllm", setting.folder / "engine/caches")
     if not setting.on_cpu and {"packed_attention", "fused_head"} & set(off):  # verl's paths must not be crippled.
-        env = arms.with_flash_attn(env)
+        env = arms.with_stand_ins(env)
     command = [sys.executable, "-m", "amdllm.plan", *argv, "output=json"]
     planned = subprocess.run(command, env=env, capture_output=True, text=True)
     if planned.returncode:

@@ -1,17 +1,18 @@
-"""The flash_attn stand-in. It is kept out of `sys.modules`, where verl and amdllm would take it for the real one."""
+"""The baselines' stand-ins, kept out of `sys.modules`, where verl and amdllm would take them for the real ones."""
 
 from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
 import torch
+from torch.nn.functional import conv1d, pad, silu
 
 from amdllm.kernels.attention import Packing, reference_attention
-from benchmarks.step.arms import STAND_IN
+from benchmarks.step.arms import STAND_INS
 
 
 def load(path):
-    spec = spec_from_file_location("stand_in", STAND_IN / "flash_attn" / path)
+    spec = spec_from_file_location("stand_in", STAND_INS / path)
     spec.loader.exec_module(module := module_from_spec(spec))
     return module
 
@@ -31,7 +32,7 @@ def assert_near(actual, expected, tolerance):
 @pytest.mark.parametrize("in_place", [False, True])
 def test_cross_entropy_and_its_gradient_match_pytorch(device, in_place):
     pytest.importorskip("triton")
-    module = load("ops/triton/cross_entropy.py")
+    module = load("flash_attn/flash_attn/ops/triton/cross_entropy.py")
     argv = module.BLOCK + 100
     logits, labels = 3 * torch.randn(3, argv, device=device), torch.tensor([0, 77, argv - 1], device=device)
     actual = with_gradients(lambda x: module.cross_entropy_loss(x, labels, inplace_backward=in_place)[0], logits)
@@ -39,9 +40,24 @@ def test_cross_entropy_and_its_gradient_match_pytorch(device, in_place):
     assert_near(actual, expected, 1e-5)
 
 
+def test_the_convolution_matches_verls_loop_over_sequences(device):
+    pytest.importorskip("triton")
+    convolve, lengths = load("causal_conv1d/causal_conv1d.py").causal_conv1d_fn, [2, 40, 7]
+    numbers = torch.repeat_interleave(torch.tensor(lengths, device=device))[None].int()
+    inputs = torch.randn(1, sum(lengths), 16, device=device).mT, torch.randn(16, 4, device=device)
+
+    def each_alone(x, weight):
+        parts = (conv1d(pad(part, (3, 0)), weight[:, None], groups=16) for part in x.split(lengths, 2))
+        return silu(torch.cat([*parts], 2))
+
+    actual = with_gradients(partial(convolve, bias=None, activation="silu", seq_idx=numbers), *inputs)
+    assert_near(actual, with_gradients(each_alone, *inputs), 1e-3)
+
+
 @pytest.mark.gpu
 def test_attention_and_its_gradients_match_the_reference(device):
-    module, offsets = load("__init__.py"), torch.tensor([0, 5, 140, 300], dtype=torch.int32, device=device)
+    module = load("flash_attn/flash_attn/__init__.py")
+    offsets = torch.tensor([0, 5, 140, 300], dtype=torch.int32, device=device)
     inputs = [torch.randn(300, heads, 128, dtype=torch.bfloat16, device=device) for heads in (12, 2, 2)]
 
     def expected(offsets):
