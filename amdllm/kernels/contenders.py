@@ -110,16 +110,19 @@ def convolution_contenders(sizes: Sizes, layer: GatedDelta) -> list[Contender]:
 
 
 def rule_contenders(sizes: Sizes, layer: GatedDelta) -> list[Contender]:
-    settings, lengths = (layer.state_shape, sizes.dtype, sizes.device), SEQUENCE_TOKENS[-4:]
+    settings = layer.state_shape, sizes.dtype, sizes.device
 
-    def prepare(rule: gated_delta.Rule) -> Call:
+    def prepare(rule: gated_delta.Rule, lengths: tuple[int, ...] = SEQUENCE_TOKENS[-4:]) -> Call:
         inputs = checks.rule_inputs(sum(lengths), *settings)
         return _with_backward(lambda *inputs: rule(inputs, lengths, None)[0], *inputs)
 
-    return [
-        Contender(name, partial(prepare, each), partial(checks.check_rule, each, *settings))
-        for name, each in gated_delta.rules_for(sizes.device).items()
-    ]
+    def check(rule: gated_delta.Rule) -> None:
+        if rule is gated_delta.library_rule:  # It autotunes once, for the first batch that it sees.
+            prepare(rule, 2 * SEQUENCE_TOKENS)()
+        checks.check_rule(rule, *settings)
+
+    rules = gated_delta.rules_for(sizes.device)
+    return [Contender(name, partial(prepare, each), partial(check, each)) for name, each in rules.items()]
 
 
 def head_passes(device: torch.device) -> dict[str, Callable[[], Passes]]:
