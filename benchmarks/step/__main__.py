@@ -76,9 +76,11 @@ def _overrides(setting: Setting, workload: Workload, side: str, given) -> list[s
         case "amdllm":
             return arms.amdllm(setting, workload, given.amdllm)
         case "tuned":
-            return arms.amdllm(setting, workload, [*given.amdllm, f"tuning_run={tiles.tuned_folder(setting)}"])
+            return arms.amdllm(
+                setting, workload, [*given.amdllm, f"tuning_run={tiles.tuned_folder(setting, given.tune)}"]
+            )
         case _:  # AITER would otherwise keep the rollout's experts, where it is installed.
-            untuned = f"tuning_run={tiles.untuned_folder(setting)} {arms.ENGINE}.moe_backend=triton"
+            untuned = f"tuning_run={tiles.untuned_folder(setting, given.tune)} {arms.ENGINE}.moe_backend=triton"
             return arms.amdllm(setting, workload, [*given.amdllm, untuned])
 
 
@@ -86,7 +88,8 @@ def _command(given) -> str:
     """The one that measures every arm with these settings."""
     inputs = ["--cpu"] if given.cpu else ["--data", "GSM8K_TRAIN", "--tokenizer", "TOKENIZER"]
     inputs += ["--responses", given.responses.name] if given.responses else []
-    further = [word for side in ("stock", "amdllm") if (argv := getattr(given, side)) for word in (f"--{side}", *argv)]
+    settings = {"--stock": given.stock, "--amdllm": given.amdllm, "--tune": given.tune}
+    further = [word for flag, argv in settings.items() if argv for word in (flag, *argv)]
     options = ["--steps", str(given.steps), *(["--best", given.best] if given.best else []), *further]
     return shlex.join(["python", "-m", "benchmarks.step", "FOLDER", *inputs, *options])
 
@@ -95,6 +98,7 @@ if __name__ == "__main__":
     parser = shared_arguments(__doc__)
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=USUAL, help="with none, it only reports")
     parser.add_argument("--best", type=arms.stock_choice, help="options of arms.py, joined with +")
+    parser.add_argument("--tune", nargs="+", default=[], metavar="KEY=VALUE", help="further settings of `amdllm tune`")
     parser.add_argument("--again", action="store_true", help="run the arms even if the journal holds them")
     parser.add_argument("--starts", action="store_true", help="also show which processes were busy when in each start")
     parser.add_argument("--journal", type=Path, help="by default in FOLDER")

@@ -15,20 +15,20 @@ from benchmarks.step.setting import Setting
 PLAIN_ROLLOUT_TILE = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 8, "SPLIT_K": 1}
 
 
-def tuned_folder(setting: Setting) -> Path:
+def tuned_folder(setting: Setting, overrides: list[str]) -> Path:
     """Tune for the workload of the latest `moe_amdllm` run, unless that has been done."""
     if not ((folder := setting.folder / "tuned") / TILES_FILE).exists():
         recorded = sorted(setting.folder.glob("runs/moe_amdllm-*/run/workload.json"))
         if not recorded:
             raise SystemExit("Tuning needs the workload of a run: put moe_amdllm before this arm.")
-        argv = [f"model={setting.model('qwen3-30b')}", f"tune.workload={recorded[-1].parent}"]
+        argv = [f"model={setting.model('qwen3-30b')}", f"tune.workload={recorded[-1].parent}", *overrides]
         subprocess.run([sys.executable, "-m", "amdllm.tune", *argv, f"run.dir={folder}"], check=True)
     return folder
 
 
-def untuned_folder(setting: Setting) -> Path:
+def untuned_folder(setting: Setting, overrides: list[str]) -> Path:
     """The tuning run's files, with small fixed tiles in place of its results."""
-    tuned, folder = tuned_folder(setting), setting.folder / "untuned"
+    tuned, folder = tuned_folder(setting, overrides), setting.folder / "untuned"
     shutil.copytree(tuned / CONFIGS, folder / CONFIGS, dirs_exist_ok=True)
     for file in (folder / CONFIGS).iterdir():
         file.write_text(table_text(dict.fromkeys(LADDER, PLAIN_ROLLOUT_TILE)))
