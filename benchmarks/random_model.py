@@ -35,7 +35,7 @@ ARCHITECTURES = {
     "qwen3.5-2b": {
         "model_type": "qwen3_5", "vocab_size": 248320, "max_position_embeddings": 262144, "hidden_size": 2048,
         "intermediate_size": 6144, "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
-        "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16,
+        "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16, "mamba_ssm_dtype": "float32",
         "rope_parameters": {
             "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
             "mrope_interleaved": True,

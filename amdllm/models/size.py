@@ -1,5 +1,6 @@
 """A model's sizes from its config.json, and the parameters, KV cache and activations that follow from them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -147,6 +148,14 @@ class ModelSize:
         """The KV cache of one token on one rank. MLA's latent cache is replicated on every rank."""
         shards = 1 if self.has_latent_attention else min(ranks, self.kv_heads)
         return self.attention_layers * self.cached_width * value_bytes // shards
+
+    def state_tokens(self, ranks: int, value_bytes: int) -> int:
+        """The tokens whose keys and values, in one layer on one rank, are as large as a layer's recurrent state."""
+        if not (self.delta and self.attention_layers):
+            return 0
+        state_bytes = 4 if first_value(text_sections(self.config), "mamba_ssm_dtype") == "float32" else value_bytes
+        state = state_bytes * math.prod(self.delta.state_shape) // ranks
+        return state * self.attention_layers // self.cache_bytes(ranks, value_bytes)
 
     def saved_bytes(self, value_bytes: int, fused: bool, fused_experts: bool) -> int:
         """What the backward pass needs of one token in one layer.

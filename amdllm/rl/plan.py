@@ -50,7 +50,13 @@ from amdllm.rl.planning.roles import (
     follow_scorer,
     read_reward_model,
 )
-from amdllm.rl.planning.speed import plan_decoding, plan_outputs, plan_quick_start, plan_weight_sync
+from amdllm.rl.planning.speed import (
+    plan_decoding,
+    plan_outputs,
+    plan_prefix_caching,
+    plan_quick_start,
+    plan_weight_sync,
+)
 from amdllm.rl.planning.tools import Tools, find_user_code
 from amdllm.rl.planning.values import check_interpolations, check_values
 from amdllm.tuned_files.delivery import Delivery, plan_attention_tiles, plan_delivery, plan_training_tiles
@@ -230,6 +236,7 @@ def _divide_work(
     batches.check_steps(draft, rows)
     lengths.check_budgets(draft)
     plan_decoding(draft)
+    plan_prefix_caching(draft, sizes.get(ACTOR))
 
 
 def _plan_environment(

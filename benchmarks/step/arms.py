@@ -47,6 +47,8 @@ NOT_INHERITED = ("VERL_", "AMDLLM_", "VLLM_CACHE_ROOT", "VLLM_DISABLE_COMPILE_CA
 NO_SLEEP_FROM_GIB, NO_SLEEP_SHARE = 100, 0.2
 # After the forcing, every processed log-probability would be 0. The raw ones are the policy's.
 REPLAY = f"{ENGINE}.logits_processors=['benchmarks.step.replay:Replay'] ++A.rollout.logprobs_mode=raw_logprobs"
+# No prompt fills a cache block. amdllm's plan turns prefix caching off by itself only for verl's own agent.
+HYBRID = f"{ENGINE}.language_model_only=true A.rollout.enable_prefix_caching=false"
 # Without expandable segments, vLLM with sleep mode off grew from 30 to 87 GiB, and the update ran out of memory.
 NO_SLEEP = f"""
     ++A.rollout.enable_sleep_mode=false
@@ -167,8 +169,7 @@ def with_stand_ins(env: dict[str, str]) -> dict[str, str]:
 def _job(setting: Setting, workload: Workload) -> str:
     data = setting.data(workload)
     kl_loss = f"A.actor.use_kl_loss={workload.has_kl_loss} A.actor.kl_loss_coef=0.001 A.actor.kl_loss_type=low_var_kl"
-    engine = REPLAY if isinstance(workload, Replayed) else ""
-    engine += f" {ENGINE}.language_model_only=true" if workload.architecture == "qwen3.5-2b" else ""
+    engine = REPLAY if isinstance(workload, Replayed) else HYBRID if workload.architecture == "qwen3.5-2b" else ""
     return f"""
         algorithm.adv_estimator=grpo A.model.path={setting.model(workload.architecture)} data.train_files={data}
         data.val_files={data} data.shuffle=false data.train_batch_size={workload.prompts}

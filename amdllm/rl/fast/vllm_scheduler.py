@@ -12,7 +12,7 @@ import numpy as np
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec
 from vllm.v1.outputs import LogprobsLists
 
 from amdllm.patches.vllm import ADD_REQUEST, ALLOCATE_SLOTS, UPDATE_FROM_OUTPUT
@@ -39,9 +39,11 @@ def make_scheduler(*, vllm_config: Any, **arguments: Any) -> Scheduler:
         kind = type(kind.__name__, (BufferingOutputs, kind), {})
     scheduler = kind(vllm_config=vllm_config, **arguments)
     specs = [group.kv_cache_spec for group in arguments["kv_cache_config"].kv_cache_groups]
-    if [type(spec) for spec in specs] == [FullAttentionSpec]:
+    # Without prefix caching, a recurrent state stays in the block that it got with the prompt.
+    growing = [spec for spec in specs if not (type(spec) is MambaSpec and spec.mamba_cache_mode == "none")]
+    if [type(spec) for spec in growing] == [FullAttentionSpec]:
         manager = scheduler.kv_cache_manager
-        ALLOCATE_SLOTS.set(_at_block_boundaries(manager, specs[0].block_size), manager)
+        ALLOCATE_SLOTS.set(_at_block_boundaries(manager, growing[0].block_size), manager)
     return scheduler
 
 

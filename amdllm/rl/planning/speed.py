@@ -7,6 +7,8 @@ from amdllm.core.planning.draft import ACTOR, REWARD_MODEL, ROLLOUT, VLLM_OPTION
 from amdllm.core.planning.environment import Environment
 from amdllm.core.planning.resources import Resources
 from amdllm.core.problems import warning
+from amdllm.models.plan import length_key
+from amdllm.models.size import ModelSize
 from amdllm.patches.registry import declared
 from amdllm.patches.vllm import UPDATE_FROM_OUTPUT
 from amdllm.rl.config import wanted_parts
@@ -92,6 +94,16 @@ def plan_decoding(draft: Draft) -> None:
     has_own_graphs = draft[f"{ROLLOUT}.engine_kwargs.vllm.compilation_config"] or draft[f"{ROLLOUT}.enforce_eager"]
     if not has_own_graphs:
         draft.derive(GRAPHS, [size for size in sizes if size <= sequences], "vLLM's own graphs end at 512 sequences.")
+
+
+def plan_prefix_caching(draft: Draft, size: ModelSize | None) -> None:
+    """Turn it off for a hybrid with short prompts. vLLM reuses only whole blocks, each as large as a layer's state."""
+    is_single_turn = draft[f"{ROLLOUT}.agent.default_agent_loop"] == "single_turn_agent"
+    if not (size and is_single_turn and has_quick_sync_steps(draft)):
+        return
+    if draft[length_key(draft, "prompt")] <= size.state_tokens(draft[TP], value_bytes=2):
+        reason = "No prompt fills one of this hybrid's cache blocks, and saving its states takes time."
+        draft.derive(f"{ROLLOUT}.enable_prefix_caching", False, reason)
 
 
 def plan_quick_start(draft: Draft, env: Environment) -> None:

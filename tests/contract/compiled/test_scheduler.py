@@ -12,7 +12,7 @@ from vllm.config import CacheConfig, DeviceConfig, SchedulerConfig, VllmConfig
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec, MambaSpec
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -64,11 +64,13 @@ def made_up_step(scheduler, scheduled, random):
 
 
 def serve(kind, config, **options):
-    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float16)
-    cache, grammars = KVCacheConfig(BLOCKS, [], [KVCacheGroupSpec(["layer"], spec)]), StructuredOutputManager(config)
-    scheduler = kind(
-        vllm_config=config, kv_cache_config=cache, structured_output_manager=grammars, block_size=BLOCK, **options
-    )
+    specs = [FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float16)]
+    if not config.cache_config.enable_prefix_caching:
+        specs.insert(0, MambaSpec(block_size=256, shapes=((256,),), dtypes=(torch.float16,)))
+    groups = [KVCacheGroupSpec([f"layer {number}"], spec) for number, spec in enumerate(specs)]
+    cache, grammars = KVCacheConfig(BLOCKS, [], groups), StructuredOutputManager(config)
+    options["block_size"] = specs[0].block_size
+    scheduler = kind(vllm_config=config, kv_cache_config=cache, structured_output_manager=grammars, **options)
     for request in requests():
         scheduler.add_request(request)
     seen = SimpleNamespace(scheduler=scheduler, steps=[], outputs=defaultdict(list), preempted=0)
@@ -101,9 +103,12 @@ def response(name, outputs):
     return [token for output in outputs for token in output.new_token_ids], rows, ending
 
 
-def test_it_schedules_and_responds_as_vllms_own_in_fewer_outputs(config):
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_it_schedules_and_responds_as_vllms_own_in_fewer_outputs(config, is_hybrid):
+    config.cache_config.enable_prefix_caching = not is_hybrid
     theirs, ours = serve(config.scheduler_config.get_scheduler_cls(), config), serve(make_scheduler, config)
     assert ours.steps == theirs.steps and ours.preempted > 0
+    assert "allocate_slots" in vars(ours.scheduler.kv_cache_manager)
     assert any(outputs[-1].stop_reason == STOP for outputs in theirs.outputs.values())
     for name in theirs.outputs.keys() - {theirs.aborted}:
         assert response(name, ours.outputs[name]) == response(name, theirs.outputs[name])

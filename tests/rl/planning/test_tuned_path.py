@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 from amdllm.models.images import ImageGrid
 from amdllm.rl.fast.decoding.settings import PARTS as DECODE_PARTS
+from benchmarks.random_model import ARCHITECTURES
 from tests.support.commands import run
 from tests.support.inputs import described_model
 from tests.support.models import small_config
@@ -141,6 +142,16 @@ def test_sequence_parallelism_is_refused_where_verl_cannot_pack(model, transform
     machine = node(versions={"transformers": transformers, "flash_attn": "2.8.3"})
     found = errors(qwen_plan(folder, *spelt_out("actor.ulysses_sequence_parallel_size=2"), nodes=[machine]))
     assert all(reason in problem.message for problem in found) and bool(found) == bool(reason)
+
+
+@pytest.mark.parametrize(
+    ("argv", "is_cached"),
+    [("", False), ("data.max_prompt_length=513", True), ("rollout.enable_prefix_caching=true", True)],
+)
+def test_a_hybrid_caches_prefixes_only_if_a_prompt_can_fill_a_block(argv, is_cached, tmp_path):
+    config = AutoConfig.for_model(**ARCHITECTURES["qwen3.5-2b"] | {"model_type": "qwen3_5_text"})
+    planned = qwen_plan(with_config(tmp_path / "hybrid", config), *spelt_out(argv))
+    assert planned.config.actor_rollout_ref.rollout.enable_prefix_caching == is_cached
 
 
 def test_the_images_of_an_unlisted_family_are_not_packed(with_images, tmp_path):
