@@ -31,7 +31,7 @@ def print_tuning_plan(console: Console, plan: TuningPlan, files: Sequence[str] =
         lines["shape"] = f"{shape}" + (f" ({plan.ranks} ranks, {layout})" if plan.ranks > 1 else "")
         lines["batch sizes"] = f"{len(sizes)}, from {sizes[0]} to {sizes[-1]} tokens"
     if plan.training:
-        lines["the trainer's"] = (
+        lines["trainer"] = (
             f"{plan.training.shape}, at {' and '.join(map('{:,}'.format, plan.training.tokens))} tokens"
         )
     if kernel := plan.attention:
