@@ -27,6 +27,12 @@ CHECK_TIED_WEIGHTS = declare(
     "vLLM refuses a tied head that comes without its embeddings, and verl loads the two from different buckets.",
     since="0.32",
 )
+PIXEL_NORM = declare(
+    "vllm.model_executor.layers.fusion.mm_input_norm:FusedMMInputNorm.__init__",
+    "vLLM 0.32 normalises an image's pixels with two buffers. verl starts it with dummy weights, which overwrite them, "
+    "and no weight sync restores them, so the rollout would see every image as blank.",
+    since="0.32",
+)
 WAKE_UP = declare(
     "vllm.v1.worker.gpu_worker:Worker.wake_up",
     "Qwen3-VL adds its buffers of image features to every token, and expects zeros in them. Sleep discards them, and "
@@ -38,6 +44,7 @@ def adapt_to_verl_on_import() -> None:
     when_imported(PAUSE.module, _accept_verls_pause)
     when_imported(WEIGHTS_MAPPER.module, _keep_unstacked_mapper)
     when_imported(CHECK_TIED_WEIGHTS.module, _accept_a_tied_head_alone)
+    when_imported(PIXEL_NORM.module, _keep_pixel_norm_from_dummy_weights)
     when_imported(WAKE_UP.module, _clear_image_features_on_waking)
 
 
@@ -60,6 +67,17 @@ def _keep_unstacked_mapper(_module: Any) -> None:
 def _accept_a_tied_head_alone(module: Any) -> None:
     if hasattr(module.AutoWeightsLoader, CHECK_TIED_WEIGHTS.name):
         CHECK_TIED_WEIGHTS.set(lambda _loader, _loaded: None)
+
+
+def _keep_pixel_norm_from_dummy_weights(_module: Any) -> None:
+    original = PIXEL_NORM.get()
+
+    def initialise(norm: Any, *args: Any, **options: Any) -> None:
+        original(norm, *args, **options)
+        for name, buffer in list(norm.named_buffers()):
+            norm.register_buffer(name, buffer, persistent=False)
+
+    PIXEL_NORM.set(initialise)
 
 
 def _clear_image_features_on_waking(_module: Any) -> None:

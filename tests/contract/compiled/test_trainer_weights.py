@@ -1,6 +1,8 @@
 """The trainer's weights, under the names that a weight sync gives them, loaded into vLLM's own models on a CPU."""
 
 import importlib
+import json
+import re
 import sys
 from contextlib import ExitStack
 from unittest import mock
@@ -9,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from vllm import distributed
-from vllm.config import DeviceConfig, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import DeviceConfig, LoadConfig, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import uses_mrope
@@ -21,6 +24,7 @@ from amdllm.patches.vllm import adapt_to_verl_on_import
 from tests.support.models import small_config, write_random_model
 
 ATTENTION = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+PIXELS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 NOT_ON_A_CPU = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3"}  # They need a GPU, or more packages.
 # vLLM's vision models import these for their image processors, and torchvision does not load beside a CPU's torch.
 TORCHVISION = ("", ".io", ".transforms", ".transforms.functional", ".transforms.v2", ".transforms.v2.functional")
@@ -58,6 +62,12 @@ def empty_model(model_config, monkeypatch, tmp_path):
     distributed.destroy_distributed_environment()
 
 
+def tensors_of(model):
+    """Without the attention's scales, which vLLM resets after any load."""
+    buffers = {name: each for name, each in model.named_buffers() if not re.search(r"\._(q|k|v|prob)_scale$", name)}
+    return dict(model.named_parameters()) | buffers
+
+
 @pytest.mark.parametrize("architecture", [family for family in TESTED_FAMILIES if family not in NOT_ON_A_CPU])
 def test_a_weight_sync_gives_vllm_what_the_saved_model_does(architecture, empty_model, tmp_path):
     from verl.utils.model import convert_weight_keys
@@ -65,16 +75,19 @@ def test_a_weight_sync_gives_vllm_what_the_saved_model_does(architecture, empty_
     from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
     policy = write_random_model(tmp_path / "model", architecture, use_sliding_window=False)
+    if "_vl" in architecture:
+        (tmp_path / "model/preprocessor_config.json").write_text(json.dumps(PIXELS))
     loaded = empty_model(tmp_path / "model")
     loaded.load_weights(load_file(tmp_path / "model/model.safetensors").items())
 
     packed = convert_weight_keys(policy.state_dict(), policy).items()
     for sent in (unfuse_moe_params(packed, architecture), packed):  # Merged with LoRA, verl leaves experts packed.
         synced = empty_model(tmp_path / "model")
+        DummyModelLoader(LoadConfig("dummy")).load_weights(synced, policy.config)  # As verl starts vLLM.
         patch_vllm_moe_model_weight_loader(synced)
         for weight in with_checkpoint_names(sent, architecture):  # A bucket may end after any tensor.
             synced.load_weights([weight])
-        torch.testing.assert_close(dict(synced.named_parameters()), dict(loaded.named_parameters()), rtol=0, atol=0)
+        torch.testing.assert_close(tensors_of(synced), tensors_of(loaded), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "glm4_moe", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
