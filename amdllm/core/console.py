@@ -68,7 +68,7 @@ def output_to(log: Path) -> Iterator[None]:
 
 def print_lines(console: Console, lines: Mapping[str, str], problems: Sequence[Problem] = ()) -> None:
     for label, text in lines.items():
-        console.print(f"{label:<12}{text}")
+        console.print(f"{label:<11} {text}")
     for problem in problems:
         console.print(str(problem), style="red" if problem.severity == "error" else "yellow")
 

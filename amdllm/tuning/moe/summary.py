@@ -76,7 +76,7 @@ def print_tuning_result(console: Console, run: TuningRun, result: dict[str, Any]
             rows = [[variant, size, *_cells(row)] for size, variants in by_size for variant, row in variants.items()]
             _print_table(console, [title, "tokens", *TIME_COLUMNS], rows)
     if gain := result["step_gain"]:
-        print_lines(console, {"a whole step": describe_gain(gain)})
+        print_lines(console, {"whole step": describe_gain(gain)})
     in_vllm = f", or VLLM_TUNED_CONFIG_FOLDER={run.path / CONFIGS}" if result["files"] else ""
     print_lines(console, {"to use it": f"tuning_run={run.path}{in_vllm}"})
 
