@@ -116,6 +116,7 @@ def _is_estimated_well(draft: Draft, load: Load) -> bool:
     has_more = load.has_reward_model or draft[f"{ROLLOUT}.quantization"] or draft[f"{ROLLOUT}.mtp.enable"]
     is_colocated = draft["trainer.v1.trainer_mode"] != "separate_async"
     known = KNOWN_OPTIONS | (set() if draft.is_given(SPECULATIVE) else {"speculative_config"})
+    known |= {"moe_backend"} if draft[f"{OPTIONS}.moe_backend"] == "triton" else set()  # As with a tuning run.
     if has_more or not (_has_known_cache(load) and is_colocated and set(draft[OPTIONS] or ()) <= known):
         return False
     tokens, value_bytes = draft[f"{ROLLOUT}.max_num_batched_tokens"], bytes_of(draft[f"{ROLLOUT}.dtype"])

@@ -129,8 +129,9 @@ def test_a_gpu_gets_an_agent_worker_for_every_two_cores(argv, agents):
     assert planned.config.actor_rollout_ref.rollout.agent.num_workers == agents
 
 
-def test_vllm_is_told_the_cache_of_the_estimate_and_does_not_wait():
-    planned = plan(*BASE)
+@pytest.mark.parametrize("argv", ["", "+rollout.engine_kwargs.vllm.moe_backend=triton"])
+def test_vllm_is_told_the_cache_of_the_estimate_and_does_not_wait(argv):
+    planned = plan(*BASE, *spelt_out(argv))
     (cache,) = (derived.value for derived in planned.derived if derived.key == CACHE)
     assert cache == planned.memory.phases["generate"]["kv_cache"] and NO_BARRIER in planned.env
 
