@@ -26,7 +26,7 @@ LABELS = {"tuned": "amdllm's tuned path", "stock": "verl's own path"}
 CONFIDENCE = 0.95
 JOB = """
     +recipe=grpo_smollm_reasoning_gym trainer.n_gpus_per_node=1 trainer.save_freq=-1 recovery.restarts=0
-    trainer.total_training_steps=30 trainer.test_freq=5 actor_rollout_ref.rollout.free_cache_engine=false
+    trainer.total_training_steps=20 trainer.test_freq=5 actor_rollout_ref.rollout.free_cache_engine=false
     +actor_rollout_ref.rollout.engine_kwargs.vllm.distributed_executor_backend=uni
     actor_rollout_ref.rollout.enforce_eager=true actor_rollout_ref.rollout.gpu_memory_utilization=0.05
     +actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes=1G
@@ -100,14 +100,17 @@ def print_spread(runs: dict[str, Validations]) -> None:
 def draw(runs: dict[str, Validations], picture: Path) -> None:
     from matplotlib import pyplot, ticker
 
-    figure, axes = pyplot.subplots(figsize=(7, 3.2), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(7.5, 3.6), layout="constrained")
     for number, (path, style) in enumerate(zip(PATHS, ("o-", "s--"), strict=True)):
         for curve in (curves := curves_of(runs, path)):
             (line,) = axes.plot(list(curve), list(curve.values()), style, color=f"C{number}", alpha=0.8, markersize=4)
         line.set_label(f"{LABELS[path]}, {len(curves)} seeds")
+    first_run = next(iter(runs.values()))
+    axes.axhline(fmean(generous_scores(first_run[0])), color="grey", linestyle=":", label="Base model, in any format")
+    axes.set_xticks(list(first_run))
     axes.set(title="SmolLM2-135M on greatest common divisors", xlabel="GRPO step", ylabel="Held-out accuracy")
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(picture, dpi=100)
 
 

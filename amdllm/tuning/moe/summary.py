@@ -31,9 +31,7 @@ def print_tuning_plan(console: Console, plan: TuningPlan, files: Sequence[str] =
         lines["shape"] = f"{shape}" + (f" ({plan.ranks} ranks, {layout})" if plan.ranks > 1 else "")
         lines["batch sizes"] = f"{len(sizes)}, from {sizes[0]} to {sizes[-1]} tokens"
     if plan.training:
-        lines["trainer"] = (
-            f"{plan.training.shape}, at {' and '.join(map('{:,}'.format, plan.training.tokens))} tokens"
-        )
+        lines["trainer"] = f"{plan.training.shape}, at {' and '.join(map('{:,}'.format, plan.training.tokens))} tokens"
     if kernel := plan.attention:
         lines["attention"] = (
             f"{kernel.shape} on a rank, in {kernel.backend}'s cache, up to {kernel.max_length:,} tokens"
