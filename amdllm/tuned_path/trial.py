@@ -85,13 +85,14 @@ class _Trial:
 
     def head(self) -> tuple[Tensor, Tensor]:
         row, log_probs = self.rows[0], self.expected[0].log_softmax(-1)
-        targets = Targets(slice(None), row, torch.ones(len(row)))
+        labels = row.roll(-1)  # A random model with a tied head is all but certain to repeat its input.
+        targets = Targets(slice(None), labels, torch.ones(len(row)))
         score = score_with(pytorch_passes(row.device), targets, *logit_transform(self.model.config.to_dict()))
         with self._restoring():
             if not fuse_head(self.model):
                 raise NotImplementedError("the model's head is not a linear layer without a bias")
             actual = torch.stack(self.model(input_ids=row[None], use_cache=False, score=score))
-        return actual, torch.stack([log_probs.gather(1, row[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(1)])
+        return actual, torch.stack([log_probs.gather(1, labels[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(1)])
 
     def packing(self) -> tuple[Tensor, Tensor]:
         lengths = torch.tensor([0, *map(len, self.rows)])

@@ -30,6 +30,11 @@ def test_a_llama_passes_and_the_global_generator_is_left_alone():
     assert torch.equal(state, torch.random.get_rng_state())
 
 
+def test_a_shallow_model_with_a_tied_head_passes():
+    sizes = {"hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    assert not try_parts(AutoConfig.for_model("qwen2", tie_word_embeddings=True, **sizes)).obstacles
+
+
 def test_a_layer_that_mixes_tokens_rules_out_packing_and_swiglu_but_not_the_head(monkeypatch):
     around(monkeypatch, llama.LlamaMLP, lambda output: output + 0.1 * output.cumsum(1))
     found = try_parts(small_config("llama"))
