@@ -4,8 +4,8 @@
 
 Both train on the same batches of GSM8K's solutions, with float32 weights, bfloat16 on a GPU, and no gradient
 checkpointing. The first losses should be close: TRL also trains on the line break after a response. A step is timed by
-the Trainer's callbacks on both sides, after two that warm up. The ratio is to TRL's fastest arm. Without
-flash-attn, TRL gets step/stand_ins/ for `padding_free`.
+the Trainer's callbacks on both sides, with the loading of its batch, after two that warm up. The ratio is to TRL's
+fastest arm. Without flash-attn, TRL gets step/stand_ins/ for `padding_free`.
 """
 
 import argparse
@@ -34,9 +34,6 @@ class StepLog(TrainerCallback):
     def __init__(self, file: Path) -> None:
         self.file, self.began_at, self.step_s = file, 0.0, 0.0
 
-    def on_step_begin(self, *_: object, **__: object) -> None:
-        self.began_at = time.monotonic()
-
     def on_step_end(self, *_: object, **__: object) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -46,6 +43,7 @@ class StepLog(TrainerCallback):
         if "loss" in logs:
             with self.file.open("a") as file:
                 print(json.dumps({"train/loss": logs["loss"], "timing_s/step": self.step_s}), file=file)
+        self.began_at = time.monotonic()
 
 
 def train_with_trl(given: argparse.Namespace, options: list[str], folder: Path) -> None:

@@ -8,7 +8,7 @@ read:
     prepare.prompt_column, prepare.prompt_template, prepare.ignore_columns, prepare.encoding, run.accept_changes,
     fit.command, fit.batch_size, fit.max_tokens, fit.held_out,
     fit.chat_template, fit.dry_run, fit.args, fit.model_args, tuning_run,
-    tuned_path.enabled, tuned_path.packed_attention, tuned_path.fused_experts,
+    tuned_path.enabled, tuned_path.packed_attention, tuned_path.fused_layers, tuned_path.fused_experts,
   ]
   sft: [prepare.answer_column, prepare.choice_answers, data.apply_chat_template_kwargs, tuned_path.fused_head]
   dpo: [

@@ -15,7 +15,7 @@ from amdllm.tuned_path.head import fuse_head
 from amdllm.tuned_path.model import TunedModel
 from amdllm.tuned_path.packing import packed_implementations
 
-PARTS = ("packed_attention", "fused_head", "fused_experts", "shared_prompts")
+PARTS = ("packed_attention", "fused_head", "fused_layers", "fused_experts", "shared_prompts")
 MIN_HALVED_WEIGHTS = 2**21  # Norms, routers and convolutions are smaller, and some compute in float32.
 
 
@@ -61,6 +61,7 @@ def fit_tuned_path(train_args: TrainArgs, model: Any, arguments: TrainingArgumen
     allowed = {
         "packed_attention": is_plain and "attn_implementation" not in given,
         "fused_head": is_plain and not train_args.scores,
+        "fused_layers": is_plain and not train_args.on_cpu,
         "fused_experts": not (train_args.on_cpu or arguments.use_liger_kernel or "experts_implementation" in given),
         "shared_prompts": train_args.config.fit.command != "sft",
     }
@@ -72,6 +73,7 @@ def fit_tuned_path(train_args: TrainArgs, model: Any, arguments: TrainingArgumen
     if tuned.choose_mixer():
         ATTENTION_CHOICE.set(packed_implementations(model.config), model.config)
         tuned.pack(model)
+        tuned.fuse_layers(model)
     tuned.fuse_head(model)
     tuned.fuse_experts(model)
     tuned.choose_shared_prompts()

@@ -86,7 +86,7 @@ class Reporter(TrainerCallback):
     def __init__(self, mailbox: Any, workers: list[dict[str, Any]], save_every_s: float) -> None:
         self._save_every_s, self._saved_at = save_every_s, time.monotonic()
         self._mailbox, self._workers = mailbox, workers
-        self._began_at = self._step_s = 0.0
+        self._posted_at = self._step_s = 0.0
         self._saved_step, self._is_stopping = -1, False
 
     @staticmethod
@@ -98,15 +98,14 @@ class Reporter(TrainerCallback):
         state.compute_steps(args, state.max_steps)  # A checkpoint's intervals would override the job's.
         self._post(Ready(state.global_step, state.max_steps, self._workers))
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._began_at = time.monotonic()
-
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         is_asked = dist.get_rank() == 0 and math.isfinite(ray.get(self._mailbox.seconds_left.remote()))
         is_due = args.save_strategy != "no" and time.monotonic() - self._saved_at > self._save_every_s
         dist.all_reduce(votes := torch.tensor([int(is_asked), int(is_due)], device=args.device))
         is_last = state.global_step >= state.max_steps
-        self._is_stopping, self._step_s = bool(votes[0]) and not is_last, time.monotonic() - self._began_at
+        self._is_stopping = bool(votes[0]) and not is_last
+        # Since the last step, validation or save, and so with the loading of the batch.
+        self._step_s = time.monotonic() - self._posted_at
         control.should_save |= is_last or self._is_stopping or bool(votes[1])
         control.should_evaluate |= is_last and args.eval_strategy != "no"
 
@@ -143,6 +142,7 @@ class Reporter(TrainerCallback):
     def _post(self, event: Event) -> None:
         if dist.get_rank() == 0:
             self._mailbox.post.remote(event)
+        self._posted_at = time.monotonic()
 
 
 class ScheduleRefresher(TrainerCallback):
@@ -194,7 +194,8 @@ def _train(train_args: TrainArgs, mailbox: Any, ray_train: str) -> int:
     )
     trainer.remove_callback(PrinterCallback)
     start = TrainerCheckpoint.of_step(train_args.folder / "checkpoints", train_args.start)
-    trainer.train(resume_from_checkpoint=str(start.path) if train_args.start else None)
+    with tuned.running(model):
+        trainer.train(resume_from_checkpoint=str(start.path) if train_args.start else None)
     return Reporter.best_step(arguments, trainer.state) or trainer.state.global_step
 
 

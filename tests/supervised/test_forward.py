@@ -34,6 +34,7 @@ def tuned_for(model, *parts):
     if tuned.choose_mixer():
         ATTENTION_CHOICE.set(packed_implementations(model.config), model.config)
         tuned.pack(model)
+        tuned.fuse_layers(model)
     tuned.fuse_head(model)
     tuned.choose_shared_prompts()
     return tuned
@@ -55,6 +56,25 @@ def test_log_probabilities_and_their_gradients(family, is_pairs):
     actual = with_gradients(model, log_prob_sums(model, tuned, inputs, is_pairs))
     torch.testing.assert_close(actual, expected, rtol=1e-2, atol=2e-3)
     assert tuned.has_head and sum(tuned.mixer.packing.lengths) == sum(map(len, ROWS)) - 7 * is_pairs
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma3", "qwen3_5"])
+def test_fused_layers_take_float32_weights_in_mixed_precision(family):
+    pytest.importorskip("triton")
+    model = random_model(family)
+
+    def error_with(*parts):
+        tuned = tuned_for(model, *parts)
+        with tuned.running(model):
+            with torch.autocast("cpu", torch.float16):
+                values = log_prob_sums(model, tuned, batch())
+            actual = torch.cat([each.flatten() for each in with_gradients(model, values)])
+        return (actual - expected).norm() / expected.norm(), tuned.path.get("layers")
+
+    exact = with_gradients(model, log_prob_sums(model, tuned_for(model), batch()))
+    expected = torch.cat([each.flatten() for each in exact])
+    (plain, _), (fused, path) = error_with("packed_attention"), error_with("packed_attention", "fused_layers")
+    assert path == "fused" and fused < 2 * plain
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])
