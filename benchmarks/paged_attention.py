@@ -44,7 +44,7 @@ MIXES = {
     "64, heavy tail": (TAIL.int().tolist(), 0),
     "64 groups of 8 that share 2,048": ([2048 + 64] * 512, 2048),
 }
-SWEPT = {"keys": (32, 64, 128), "programs": (264, 528, 1024, 2048), "num_warps": (4, 8), "num_stages": (2, 3, 4)}
+SWEPT = {"keys": (32, 64, 128), "programs": (264, 396, 528, 1056), "num_warps": (2, 4), "num_stages": (2, 3)}
 Call = Callable[[], Tensor]
 
 

@@ -22,9 +22,9 @@ SIDES = {"max_rows": "BLOCK_SIZE_M", "keys": "BLOCK_SIZE_K"}  # As the tuner nam
 class AttentionTile(NamedTuple):
     keys: int  # The keys that one iteration of a program's loop reads.
     max_rows: int  # The most (query, head) pairs in one program.
-    programs: int  # Long contexts are cut into spans for about this many programs.
+    programs: int  # That the GPU runs at once. Long contexts are cut into spans for a multiple of this many.
     min_span: int
-    num_warps: int
+    num_warps: int  # A launch with many rows may get more.
     num_stages: int
     # Only Triton's back end for AMD takes these.
     waves_per_eu: int | None = None
@@ -40,10 +40,10 @@ class AttentionTile(NamedTuple):
 
 
 def default_tile(head_size: int, value_bytes: int = 2, is_instinct: bool = bool(torch.version.hip)) -> AttentionTile:
-    """Instinct's tile is chosen to fit gfx942's LDS and registers, and NVIDIA's by timing on an H100."""
+    """Instinct's tile is chosen to fit gfx942's LDS and registers, and NVIDIA's by timing on an H200."""
     side = 64 if head_size * value_bytes <= 256 else 32 if head_size * value_bytes <= 512 else 16
-    keys, programs = (min(side, 32), 1024) if is_instinct else (2 * side, 528)
-    return AttentionTile(keys=keys, max_rows=side, programs=programs, min_span=256, num_warps=4, num_stages=2)
+    keys, programs, warps = (min(side, 32), 1024, 4) if is_instinct else (2**14 // (head_size * value_bytes), 528, 2)
+    return AttentionTile(keys=keys, max_rows=side, programs=programs, min_span=256, num_warps=warps, num_stages=2)
 
 
 class PagedBatch(NamedTuple):
@@ -88,9 +88,10 @@ class Schedule(NamedTuple):
         _, page_size, kv_heads, _ = cache
         requests, queries = len(batch.lengths), 1 << (batch.max_queries - 1).bit_length()
         bundle_size = 1 if window else max(tile.max_rows // (queries * heads // kv_heads), 1)
-        wanted = min(max(tile.programs // kv_heads, 1), kernels.MIN_BLOCK)
-        launches, slot_bounds = kernels.cut_into_spans(batch, page_size, bundle_size, wanted, tile, window)
-        slots = sum(wanted * spans.bundle_size + requests for spans in launches)
+        wave = max(tile.programs // kv_heads, 1)
+        launches, slot_bounds = kernels.cut_into_spans(batch, page_size, bundle_size, wave, tile, window)
+        # The bundles have less than a wave of spans beyond one each, and every member has a slot for each span.
+        slots = len(launches[0].records) + (requests + wave * bundle_size if bundle_size > 1 else 0)
         return cls(batch, queries, launches, slot_bounds, slots, window, tile)
 
 

@@ -11,6 +11,7 @@ from amdllm.kernels.paged_schedule_triton import RECORD
 
 MIN_ROWS = 16  # Of a matrix instruction.
 MAX_SHARED_KEYS = 64  # A shared span has more rows, whose scores need the registers.
+SMALL_TILE_VALUES, LARGE_TILE_WARPS = 6144, 4  # More outputs and scores do not fit in the registers of two warps.
 MERGED_AT_ONCE, MERGE_WARPS = 8, 1
 UNSEEN = tl.constexpr(-1e30)  # With -inf, a row that sees no key of a span would become NaN.
 
@@ -27,13 +28,15 @@ def attend(
     pairs = bundle_size * schedule.queries * grouped
     rows = max(min(triton.next_power_of_2(pairs), tile.max_rows), MIN_ROWS)
     at_once = min(tile.keys, MAX_SHARED_KEYS) if bundle_size > 1 else tile.keys
+    is_large = rows * (head_size + at_once) > SMALL_TILE_VALUES
+    warps = max(tile.num_warps, LARGE_TILE_WARPS) if is_large else tile.num_warps
     attend_kernel[(kv_heads * triton.cdiv(pairs, rows), len(spans.records))](
         queries, keys, values, partials, log_sums, batch.query_starts, batch.lengths, batch.table, spans.records,
         spans.members, schedule.slot_bounds, scale * math.log2(math.e), batch.table.stride(0),
         QUERY_STRIDE=queries.stride(0), KEY_STRIDES=keys.stride()[:4], KEY_RUN=keys.shape[4],
         VALUE_STRIDES=values.stride(), PAGE=page_size, KV_HEADS=kv_heads, GROUPED=grouped, HEAD_SIZE=head_size,
         QUERIES=schedule.queries, BUNDLE=bundle_size, WINDOW=schedule.window or 0, KEYS=at_once, ROWS=rows,
-        num_warps=tile.num_warps, num_stages=tile.num_stages, **_amd_options(tile, rows),
+        num_warps=warps, num_stages=tile.num_stages, **_amd_options(tile, rows),
     )  # fmt: skip
 
 

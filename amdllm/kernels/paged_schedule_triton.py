@@ -8,15 +8,18 @@ from amdllm.kernels.paged_attention import MIN_SHARED_TOKENS, AttentionTile, Pag
 
 MIN_BLOCK, NUM_WARPS = 1024, 4  # One compiled kernel serves every batch of up to this many requests.
 RECORD = tl.constexpr(4)
+# The spans to allow for every two requests or bundles. Responses differ more in length than prompts do.
+OWN_SPANS, SHARED_SPANS = tl.constexpr(3), tl.constexpr(2)
 
 
 def cut_into_spans(
-    batch: PagedBatch, page_size: int, bundle_size: int, wanted: int, tile: AttentionTile, window: int | None
+    batch: PagedBatch, page_size: int, bundle_size: int, wave: int, tile: AttentionTile, window: int | None
 ) -> tuple[list[Spans], Tensor]:
-    """The launches, each of at most `wanted` spans and one more for each request, and the bounds of the slots."""
+    """The launches, and the bounds of the slots. A `wave` is the spans that the GPU works on at once."""
     requests, new = len(batch.lengths), batch.lengths.new_empty
     sizes = {"BLOCK": max(triton.next_power_of_2(requests), MIN_BLOCK), "num_warps": NUM_WARPS}
-    own, shared = batch.lengths.new_zeros(2, wanted + requests, RECORD.value)
+    capacities = [wave * triton.cdiv(each.value * requests, 2 * wave) for each in (OWN_SPANS, SHARED_SPANS)]
+    own, shared = batch.lengths.new_zeros(sum(capacities), RECORD.value).split(capacities)
     members, prefixes, slot_bounds = new(requests, bundle_size), new(requests), new(requests + 1)
     launches = [Spans(own, members, 1)]
     if bundle_size > 1:
@@ -28,7 +31,7 @@ def cut_into_spans(
         bundle_kernel[(requests,)](last_pages, depths, members, prefixes, PAGE=page_size, SIZE=bundle_size, **sizes)
         launches.append(Spans(shared, members, bundle_size))
     spans_kernel[(requests,)](
-        batch.query_starts, batch.lengths, prefixes, members, own, shared, slot_bounds, wanted, tile.min_span,
+        batch.query_starts, batch.lengths, prefixes, members, own, shared, slot_bounds, wave, tile.min_span,
         SIZE=bundle_size, PAGE=page_size, WINDOW=window or 0, KEYS=tile.keys, **sizes,
     )  # fmt: skip
     return launches, slot_bounds
@@ -83,16 +86,36 @@ def bundle_kernel(
 
 
 @triton.jit
+def _longest_span(tiles: tl.tensor, allowed: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """Bisect for the fewest tiles of keys in a span with which the spans number at most `allowed`."""
+    total, count = tl.sum(tiles), tl.sum((tiles > 0).to(tl.int32))
+    low = tl.maximum(tl.cdiv(total, tl.maximum(allowed, 1)), least)
+    high = tl.minimum(tl.cdiv(total, tl.maximum(allowed - count, 1)), tl.max(tiles))
+    while low < high:
+        middle = (low + high) // 2
+        if tl.sum(tl.cdiv(tiles, middle)) <= allowed:
+            high = middle
+        else:
+            low = middle + 1
+    return low
+
+
+@triton.jit
 def _write_spans(
     records: tl.tensor, starts: tl.tensor, ends: tl.tensor, leads: tl.tensor, first_number: tl.tensor,
-    wanted: tl.tensor, min_span: tl.tensor, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    wave: tl.tensor, min_span: tl.tensor, SPANS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Cut each request's keys into spans, and return how many. Only the request that leads a bundle writes records."""
+    """Cut each request's keys into spans, and return how many. Only the request that leads a bundle writes records.
+
+    The spans fill whole waves and never begin another, in which most of the GPU would idle.
+    """
     own, at = tl.program_id(0), tl.arange(0, BLOCK)
-    lengths = tl.maximum(ends - starts, 0)
-    even_share = tl.maximum(tl.cdiv(tl.sum(lengths * leads), wanted), min_span)
-    spans = tl.maximum(tl.cdiv(lengths, tl.maximum(tl.cdiv(lengths, even_share), 1) * KEYS), 1) * KEYS
-    counts = tl.cdiv(lengths, spans)
+    tiles = tl.cdiv(tl.maximum(ends - starts, 0), KEYS)
+    allowed = wave * tl.cdiv(SPANS * tl.sum((tiles * leads > 0).to(tl.int32)), 2 * wave)
+    least = tl.maximum(tl.cdiv(min_span, KEYS), tl.cdiv(tl.max(tiles), BLOCK))
+    longest = _longest_span(tiles * leads, allowed, least)
+    span_tiles = tl.maximum(tl.cdiv(tiles, tl.maximum(tl.cdiv(tiles, longest), 1)), 1)
+    spans, counts = span_tiles * KEYS, tl.cdiv(tiles, span_tiles)
 
     is_own = (at == own).to(tl.int32)
     span, is_written = tl.sum(spans * is_own), at < tl.sum(counts * leads * is_own)
@@ -108,7 +131,7 @@ def _write_spans(
 @triton.jit
 def spans_kernel(
     query_starts: tl.tensor, lengths: tl.tensor, prefixes: tl.tensor, members: tl.tensor, own_records: tl.tensor,
-    shared_records: tl.tensor, slot_bounds: tl.tensor, wanted: tl.tensor, min_span: tl.tensor,
+    shared_records: tl.tensor, slot_bounds: tl.tensor, wave: tl.tensor, min_span: tl.tensor,
     SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     own, requests = tl.program_id(0), tl.arange(0, BLOCK)
@@ -119,8 +142,8 @@ def spans_kernel(
     if SIZE > 1:
         starts = tl.load(prefixes + requests, is_real, 0)
         leads = (tl.load(members + requests * SIZE, is_real, -1) >= 0).to(tl.int32)
-        counts = _write_spans(shared_records, zeros, starts, leads, 0, wanted, min_span, KEYS, BLOCK)
+        counts = _write_spans(shared_records, zeros, starts, leads, 0, wave, min_span, SHARED_SPANS, KEYS, BLOCK)
     ends, shared_spans = tl.load(lengths + requests, is_real, 0), tl.sum(tl.where(requests == own, counts, 0))
-    counts += _write_spans(own_records, starts, ends, zeros + 1, shared_spans, wanted, min_span, KEYS, BLOCK)
+    counts += _write_spans(own_records, starts, ends, zeros + 1, shared_spans, wave, min_span, OWN_SPANS, KEYS, BLOCK)
     tl.store(slot_bounds + own + 1, tl.sum(tl.where(requests <= own, counts, 0)))
     tl.store(slot_bounds, 0, own == 0)

@@ -114,6 +114,14 @@ def test_a_heavy_tail_is_cut_into_even_spans(device):
     assert (sum(spans), max(spans)) == (sum(lengths), 256)
 
 
+@pytest.mark.parametrize(("requests", "waves"), [(1, 1), (5, 1), (10, 1), (11, 2), (16, 2), (40, 4)])
+def test_the_spans_nearly_fill_whole_waves_and_never_begin_another(requests, waves, device):
+    random, wave = Random(requests), SMALL.programs // KV_HEADS
+    lengths = [1500 + int(random.lognormvariate(7, 0.8)) for _ in range(requests)]
+    spans = span_lengths(batch_of([(length, 1) for length in lengths], device))
+    assert sum(spans) == sum(lengths) and 0.8 * waves * wave < len(spans) <= waves * wave
+
+
 def test_the_cache_may_have_the_layout_of_rocms_back_end(device):
     batch = batch_of([(300, 4, ("prompt", 256)), (263, 4, ("prompt", 256)), (7, 1)], device)
     check(batch, dtype=torch.float16, layout=as_on_rocm)
