@@ -30,8 +30,8 @@ TESTED = {
 }
 DISTRIBUTIONS = {"transfer_queue": "TransferQueue"}  # pip's name, where it differs from the import name.
 DECLARING_MODULES = (
-    "ports", "ray", "transfer_queue", "transformers", "triton", "verl_scorers", "verl_trainer", "verl_workers", "vllm",
-    "vllm_decoding",
+    "ports", "ray", "torch", "transfer_queue", "transformers", "triton", "verl_scorers", "verl_trainer", "verl_workers",
+    "vllm", "vllm_decoding",
 )  # fmt: skip
 
 _declared: list["Patch"] = []

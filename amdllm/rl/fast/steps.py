@@ -22,6 +22,7 @@ from amdllm.patches.verl_trainer import set_poll_interval
 from amdllm.patches.verl_workers import around_fetching, create_agent_loops_with
 from amdllm.rl.config import is_wanted
 from amdllm.rl.fast.affinity import keep_groups_together, may_keep_groups_together
+from amdllm.rl.fast.columns import speed_up_columns
 from amdllm.rl.fast.heap import freeze_heap
 from amdllm.rl.fast.shared_prompts import MEDIA
 
@@ -79,7 +80,7 @@ def _is_plain(value: Any) -> bool:
 
 def speed_up_rank(_rank: Any = None) -> None:
     around_fetching(fetch_needed_columns)
-    cache_core_count()
+    speed_up_columns()
 
 
 async def fetch_needed_columns(fetch: Callable[[Any], Awaitable[TensorDict]], meta: Any) -> TensorDict:
@@ -111,8 +112,8 @@ def with_quick_steps(base: type) -> type:
             ray.get([worker.__ray_call__.remote(speed_up_agent) for worker in workers])
             if may_keep_groups_together(self.config, len(self.llm_server_manager.server_handles)):
                 ray.get([worker.__ray_call__.remote(keep_groups_together) for worker in workers])
-            ray.get([unit.__ray_call__.remote(cache_core_count) for unit in units])
-            cache_core_count()
+            ray.get([unit.__ray_call__.remote(speed_up_columns) for unit in units])
+            speed_up_columns()
             ray.get([rank.__ray_call__.remote(speed_up_rank) for rank in self.actor_rollout_wg.workers])
             self.freeze_heaps([*workers, *self.reward_loop_manager.reward_loop_workers, *units])
             super().fit(agents)
