@@ -30,7 +30,7 @@ def added_tokens(images: Sequence[Any], grid: ImageGrid, place: str) -> int:
 
     total = 0
     for number, image in enumerate(images, 1):
-        options = image if isinstance(image, dict) else {"image": image}
+        options = _options_of(image)
         try:
             if source := _source_of(options):
                 with Image.open(source) as opened:
@@ -39,6 +39,26 @@ def added_tokens(images: Sequence[Any], grid: ImageGrid, place: str) -> int:
             why = "it is in no known format" if isinstance(cause, Image.UnidentifiedImageError) else first_line(cause)
             raise DataError(f"Image {number} of {place}", f"cannot be used: {why}") from None
     return total
+
+
+def is_at_url(image: Any) -> bool:
+    return _source_of(_options_of(image)) is None
+
+
+def load_image(image: Any, grid: ImageGrid) -> Any:
+    """Open and resize an image with the library that verl uses."""
+    from PIL import Image
+    from qwen_vl_utils import fetch_image
+
+    options = _options_of(image)
+    opened = {"image": Image.open(source)} if (source := _source_of(options)) else {}
+    return fetch_image(options | opened, image_patch_size=grid.side // 2)  # It merges two patches a side.
+
+
+def _options_of(image: Any) -> dict[str, Any]:
+    """Without the empty fields that Parquet gives a row where another row has them."""
+    options = image if isinstance(image, dict) else {"image": image}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _source_of(image: Mapping[str, Any]) -> io.BytesIO | str | None:

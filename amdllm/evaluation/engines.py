@@ -6,6 +6,7 @@ import os
 import select
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class SamplingRequest(NamedTuple):
     seed: int
     max_tokens: int
     group: int  # The requests of a group go to one engine, which caches what they share.
+    images: Sequence[Any] = ()
 
 
 class Generation(NamedTuple):
@@ -91,17 +93,19 @@ def _start_vllm(
     """Each engine has a process, since only its end frees all of vLLM's memory."""
     spec = model.spec
     options: dict[str, Any] = {"model": model.folder, "tokenizer": spec.tokenizer, "dtype": spec.dtype}
-    options |= {"trust_remote_code": spec.trusts_code, "max_model_len": context} | machine.options
+    options |= {"trust_remote_code": spec.trusts_code, "max_model_len": context}
+    options |= {"mm_processor_kwargs": model.vision.processor_options} if model.vision else {}
     parameters = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p")}
     env = {name: value for name, value in {**os.environ, **machine.env, **mask}.items() if value is not None}
     env |= stack.enter_context(reserved_ports(env))
-    settings = json.dumps({"options": options, "sampling": parameters}, default=str)
+    grid = model.vision and asdict(model.vision.grid)
+    settings = json.dumps({"options": options | machine.options, "sampling": parameters, "grid": grid}, default=str)
     return stack.enter_context(Child(run_engine, settings, grace_s=GRACE_S, env=env))
 
 
 def _with_vllm(engines: Sequence[Child], requests: Sequence[SamplingRequest], progress: Progress) -> list[Generation]:
     for number, engine in enumerate(engines):
-        engine.send([request[:3] for request in requests if request.group % len(engines) == number])
+        engine.send([tuple(request) for request in requests if request.group % len(engines) == number])
     results = [iter(result) for result in _collect(engines, progress)]
     return [Generation(*next(results[request.group % len(engines)])) for request in requests]
 

@@ -31,6 +31,7 @@ class Example:
     key: str  # A hash of its content.
     messages: list[dict[str, Any]]
     reward_input: RewardInput
+    images: list[Any]
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,11 @@ def _read_options(flags: Namespace, run: Run | None, scorer: Scorer) -> Reading:
     options = {name: setting(owner, f"prepare.{name}", getattr(Reading, name)) for name in PROBLEM_OPTIONS}
     options |= {name: value for name in PROBLEM_OPTIONS if (value := getattr(flags, name)) not in (None, [])}
     reading = Reading(**options, **needs_of(scorer), splits=SPLITS[VALIDATION])
-    return replace(reading, prompt_key=setting(run, "data.prompt_key")) if is_converted else reading
+    if not is_converted:
+        return reading
+    return replace(
+        reading, prompt_key=setting(run, "data.prompt_key"), image_key=setting(run, "data.image_key", reading.image_key)
+    )
 
 
 def _validation_files(run: Run | None) -> list[str]:
@@ -140,12 +145,14 @@ def _expanded(name: str) -> str:
 def _example(row: int, record: Record, reading: Reading, reads_extra_info: bool) -> Example:
     """Rows that differ only in `extra_info` get the same key, unless the scorer may read it."""
     fields = record.fields
-    if media := [name for name in ("images", "videos", "audios") if fields.get(name)]:
-        raise DataError(record.place, f"has {media[0]}, and only text can be evaluated", GIVE_DATA)
+    if media := [name for name in ("videos", "audios") if fields.get(name)]:
+        raise DataError(record.place, f"has {media[0]}, and only text and images can be evaluated", GIVE_DATA)
     messages, source, truth = fields[reading.prompt_key], fields["data_source"], fields["reward_model"]["ground_truth"]
     content = json.dumps([[(message["role"], message["content"]) for message in messages], source, truth], default=str)
     extra_info = fields.get("extra_info") or {}
     if reads_extra_info and (extra := {name: value for name, value in extra_info.items() if name != "index"}):
         content += json.dumps(extra, default=str, sort_keys=True)
+    if images := list(fields.get(reading.image_key) or ()):
+        content += repr(images)
     key = hashlib.sha256(content.encode()).hexdigest()
-    return Example(row, key, messages, RewardInput(record.place, source, truth, extra_info, messages))
+    return Example(row, key, messages, RewardInput(record.place, source, truth, extra_info, messages), images)

@@ -14,7 +14,7 @@ from amdllm.core.hardware.node import Node
 from amdllm.core.planning.draft import POLICY_PATH, ROLLOUT, Draft
 from amdllm.core.planning.environment import Environment, apply_model_workarounds, apply_workarounds
 from amdllm.core.planning.resources import Resources, software_problems, usable_gpus
-from amdllm.core.problems import Problem, refusal
+from amdllm.core.problems import Problem, error, refusal
 from amdllm.evaluation.models import Run, setting
 from amdllm.evaluation.prompts import Model
 from amdllm.evaluation.scoring import worker_env_of
@@ -60,11 +60,12 @@ class Planner:
         if taken := [name for name, _ in flags.engine if name in OWN_OPTIONS]:
             raise refusal(f"{taken[0]} is not for --engine.", fix=f"use {OWN_OPTIONS[taken[0]]}")
 
-    def software_problems(self) -> list[Problem]:
+    def software_problems(self, has_images: bool) -> list[Problem]:
         engine = () if self._resources.platform == "cpu" else ("vllm",)
-        return software_problems(
-            self._resources.nodes, self._resources.platform, ("torch", "transformers", *engine), engine
-        )
+        if has_images and not engine:
+            return [error("The data has images, which only vLLM can see, and here the CPU generates.", fix="use a GPU")]
+        needed = "torch", "transformers", *engine, *["qwen_vl_utils"] * has_images
+        return software_problems(self._resources.nodes, self._resources.platform, needed, engine)
 
     def changes_to(self, model: str) -> dict[str, Any]:
         """The changes that workarounds make to a model's config.json."""

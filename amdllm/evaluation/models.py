@@ -111,6 +111,7 @@ class ModelSpec:
     template: str | None = None
     template_from: str | None = None  # For a base model: the trained model, whose chat template it uses.
     variables: dict[str, Any] = field(default_factory=dict)  # For the chat template.
+    processor_options: dict[str, Any] = field(default_factory=dict)  # For images.
     trusts_code: bool = False
     dtype: str = "auto"
 
@@ -144,7 +145,10 @@ def _spec_of(name: str, argument: str, flags: Namespace) -> ModelSpec:
         setting(run, key) for key in (f"{MODEL}.trust_remote_code", "fit.model_args.trust_remote_code")
     )
     dtype = DTYPES.get(dtype, dtype)
-    return ModelSpec(name, source, run, template=template, variables=variables, trusts_code=trusts_code, dtype=dtype)
+    return ModelSpec(
+        name, source, run, template=template, variables=variables, trusts_code=trusts_code, dtype=dtype,
+        processor_options=setting(run, "data.mm_processor_kwargs", {}),
+    )  # fmt: skip
 
 
 def _base_of(trained: ModelSpec, run: Run) -> ModelSpec:

@@ -12,10 +12,12 @@ from amdllm.core.planning.draft import ROLLOUT
 from amdllm.core.planning.plan import BasePlan
 from amdllm.core.problems import Problem, refusal, refuse_on_error, warning
 from amdllm.core.spelling import flag_for
+from amdllm.data.images import is_at_url
 from amdllm.environments.config import EnvironmentKeys
 from amdllm.evaluation.episodes import choose_environment
 from amdllm.evaluation.examples import (
     DEFAULT_MAX_TOKENS,
+    GIVE_DATA,
     EvaluationData,
     Example,
     Sampling,
@@ -63,9 +65,11 @@ def plan_evaluation(flags: Namespace, node: Node, scratch: Path) -> EvaluationPl
     environment = choose_environment(flags, run, problems)
     scorer = select_scorer(flags, run, problems)
     data = read_data(flags, run, scorer)
+    if (has_images := any(example.images for example in data.examples)) and environment:
+        raise refusal("The data has images, and episodes are played only on text.", fix=GIVE_DATA)
     if flags.out:
         require_writable(flags.out, data.files)
-    refuse_on_error(software := planner.software_problems())
+    refuse_on_error(software := planner.software_problems(has_images))
     scoring = plan_scoring(flags, run, scorer, data)
     problems += [*software, *dry_run_scorer(scoring, data)]
 
@@ -83,9 +87,11 @@ def plan_evaluation(flags: Namespace, node: Node, scratch: Path) -> EvaluationPl
     sampling = _fit_to_context(sampling, flags, run, list(models.values()))
     examples = _drop_overlong(examples, flags, run, list(models.values()), sampling, problems)
     machine = planner.machine(list(models.values()), problems)
-    longest = max(len(model.prompts[example.key]) for model in models.values() for example in examples)
-    if environment:  # It writes the prompts.
+    longest = max(model.prompt_tokens(example) for model in models.values() for example in examples)
+    has_urls = any(is_at_url(image) for example in examples for image in example.images)
+    if environment or has_urls:  # The prompts' lengths are not known yet.
         limit = flags.max_prompt_tokens or setting(run, f"{ROLLOUT}.prompt_length", DEFAULT_MAX_TOKENS)
+        limit = max(limit, longest) if has_urls else limit
         longest = min([limit, *(model.positions - sampling.max_tokens for model in models.values() if model.positions)])
     return EvaluationPlan(
         models,
@@ -105,7 +111,7 @@ def plan_evaluation(flags: Namespace, node: Node, scratch: Path) -> EvaluationPl
 def _add_model(models: dict[str, Model], model: Model) -> str:
     """Add a model and return its name. One with the same weights and prompts as another is evaluated only once."""
     for name, other in models.items():
-        if (other.weights, other.prompts) == (model.weights, model.prompts):
+        if (other.weights, other.prompts, other.vision) == (model.weights, model.prompts, model.vision):
             return name
     namesakes = sum(other.spec.name == model.spec.name for other in models.values())
     name = f"{model.spec.name} ({namesakes + 1})" if namesakes else model.spec.name
@@ -145,7 +151,7 @@ def _drop_overlong(
     """Leave out each example whose prompt is too long for any model, so that all are compared on the same ones."""
     limit = flags.max_prompt_tokens or (None if flags.data else setting(run, f"{ROLLOUT}.prompt_length")) or math.inf
     free = min((model.positions or math.inf) - sampling.max_tokens for model in models)
-    lengths = {example.key: max(len(model.prompts[example.key]) for model in models) for example in examples}
+    lengths = {example.key: max(model.prompt_tokens(example) for model in models) for example in examples}
     kept, longest = [one for one in examples if lengths[one.key] <= min(limit, free)], max(lengths.values())
     if len(kept) == len(examples):
         return kept

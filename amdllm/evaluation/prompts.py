@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from amdllm.core.problems import first_line, reading_fault, refusal
+from amdllm.data.images import with_image_parts
 from amdllm.data.messages import with_arguments
 from amdllm.data.records import Reading, Record
 from amdllm.evaluation.examples import Example
 from amdllm.evaluation.models import ModelSpec
+from amdllm.evaluation.vision import Vision, plan_vision, require_placeholders
 from amdllm.models.chat import Chat
 from amdllm.models.folders import WEIGHT_SUFFIXES, local_folder, partial_copy, write_overlay
 from amdllm.models.plan import TINY, ModelNotFoundError, fetch_config
@@ -31,11 +33,15 @@ class Model:
     folder: str  # Or a hub name.
     weights: str  # An identity, which is equal for models that load the same weights and context length.
     size: ModelSize | None
-    prompts: dict[str, tuple[int, ...]]  # By each example's key.
+    prompts: dict[str, tuple[int, ...]]  # By each example's key, with one token for each image.
+    vision: Vision | None = None  # None if no example has images.
 
     @property
     def positions(self) -> int | None:
         return self.size.positions if self.size else None
+
+    def prompt_tokens(self, example: Example) -> int:
+        return len(self.prompts[example.key]) + (self.vision.added_tokens[example.key] if self.vision else 0)
 
     def tokenizer(self) -> Any:
         return _chat_tokenizer(self.spec, self.folder)
@@ -53,7 +59,11 @@ def prepare_model(spec: ModelSpec, changes: Mapping[str, Any], examples: Sequenc
         size = model_size(config)
     source = str(Path(spec.source).resolve()) if os.access(spec.source, os.F_OK) else spec.source
     weights = json.dumps([source, size and size.positions])
-    return Model(spec, folder, weights, size, _prompts(spec, folder, examples))
+    vision = plan_vision(spec, folder, examples)
+    prompts = _prompts(spec, folder, examples)
+    if vision:
+        require_placeholders(spec, config.get("image_token_id"), examples, prompts)
+    return Model(spec, folder, weights, size, prompts, vision)
 
 
 def _folder(spec: ModelSpec, changes: Mapping[str, Any], scratch: Path) -> str:
@@ -107,7 +117,9 @@ def _prompts(spec: ModelSpec, folder: str, examples: Sequence[Example]) -> dict[
         place = example.reward_input.place
         try:
             messages = with_arguments(deepcopy(example.messages), Record(place, {}, 0), reading)
-            texts.append(tokenizer.apply_chat_template(messages, **options))
+            texts.append(
+                tokenizer.apply_chat_template(with_image_parts(messages) if example.images else messages, **options)
+            )
             chat.require_every_message(messages, is_prompt=True)
         except Exception as cause:  # A template is a program, and can raise anything.
             message = f"{place} is refused by the chat template of {spec.name}: {first_line(cause)}"

@@ -72,7 +72,7 @@ def _evaluate_model(plan: EvaluationPlan, name: str, model: Model, bar: Progress
 
 def _respond(plan: EvaluationPlan, model: Model, generate: Generate, progress: Progress) -> list[_Response]:
     requests = [
-        SamplingRequest(model.prompts[example.key], seed, plan.sampling.max_tokens, group)
+        SamplingRequest(model.prompts[example.key], seed, plan.sampling.max_tokens, group, example.images)
         for group, example in enumerate(plan.examples)
         for seed in plan.sampling.seeds(example)
     ]

@@ -8,6 +8,8 @@ from typing import Any
 
 from amdllm.core.child import ChildError
 from amdllm.core.processes import ending_descendants
+from amdllm.data.images import load_image
+from amdllm.models.images import ImageGrid
 from amdllm.patches.ports import STORE_ON_LOOPBACK
 
 
@@ -26,7 +28,7 @@ def run_engine(parent: Connection, settings_json: str) -> None:
             raise ChildError(f"{type(cause).__name__}: {' '.join(str(cause).split())[:500]}") from None
 
 
-def _serve(parent: Connection, options: dict[str, Any], sampling: dict[str, Any]) -> None:
+def _serve(parent: Connection, options: dict[str, Any], sampling: dict[str, Any], grid: dict[str, int] | None) -> None:
     requests = parent.recv()  # Before the model loads, or the parent would wait to send the next engine's.
     from tqdm import tqdm
     from vllm import LLM, SamplingParams
@@ -43,12 +45,21 @@ def _serve(parent: Connection, options: dict[str, Any], sampling: dict[str, Any]
     while True:
         # Each is a request of its own, with its own seed. With these given, generation_config.json sets none.
         parameters = [
-            SamplingParams(**sampling, seed=seed, max_tokens=most, detokenize=False) for _, seed, most in requests
+            SamplingParams(**sampling, seed=seed, max_tokens=most, detokenize=False) for _, seed, most, *_ in requests
         ]
-        prompts = [{"prompt_token_ids": list(prompt)} for prompt, *_ in requests]
+        media = _media_by_group(requests, ImageGrid(**grid)) if grid else {}
+        prompts = [{"prompt_token_ids": list(prompt)} | media.get(group, {}) for prompt, _, _, group, _ in requests]
         generated = engine.generate(prompts, parameters, use_tqdm=progress_bar) if requests else []
         outputs = [output.outputs[0] for output in generated]
         if reasons := {output.finish_reason for output in outputs} - {"stop", "length"}:
             raise RuntimeError(f"responses ended by {', '.join(map(str, reasons))}")
         parent.send([(list(output.token_ids), output.finish_reason == "length") for output in outputs])
         requests = parent.recv()
+
+
+def _media_by_group(requests: list[tuple], grid: ImageGrid) -> dict[int, dict[str, Any]]:
+    by_group = {group: images for *_, group, images in requests if images}
+    return {
+        group: {"multi_modal_data": {"image": [load_image(image, grid) for image in images]}}
+        for group, images in by_group.items()
+    }

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -131,9 +131,12 @@ def read_chat(draft: Draft) -> chat.Chat | None:
 
 
 def read_image_grid(draft: Draft) -> ImageGrid | None:
-    """None if the model's image processor cannot be read, or is of another kind."""
-    source = draft[f"{MODEL}.tokenizer_path"] or draft[POLICY_PATH]
     overrides: Any = OmegaConf.to_container(draft["data.mm_processor_kwargs"] or OmegaConf.create(), resolve=True)
+    return image_grid_of(draft[f"{MODEL}.tokenizer_path"] or draft[POLICY_PATH], overrides)
+
+
+def image_grid_of(source: str, overrides: Mapping[str, Any]) -> ImageGrid | None:
+    """None if the model's image processor cannot be read, or is of another kind."""
     with suppress(ModelNotFoundError, OSError, ValueError, AttributeError):
         for path in model_files(source, ("processor_config.json", "preprocessor_config.json")).values():
             settings = json.loads(path.read_bytes())

@@ -1,12 +1,15 @@
 """Current model families learn on the card through vLLM."""
 
+import json
+from statistics import fmean
+
 import pytest
 
 from amdllm.diagnosis.training import DENSE
 from amdllm.models.tiny import write_tiny_model
 from amdllm.models.tiny_config import WORDS
-from tests.support.commands import train
-from tests.support.gpu_engines import LEAN, engine_overrides
+from tests.support.commands import run, train
+from tests.support.gpu_engines import LEAN, SMALL_SHARE, engine_options, engine_overrides
 from tests.support.models import WINDOWS
 from tests.support.plans import spelt_out
 
@@ -19,10 +22,10 @@ WITHOUT_THE_PROMPT = 0.25  # The most reward that a policy can get if it ignores
 
 
 def learn(folder, *argv):
-    run = train(folder / "run", *spelt_out(JOB), *LEAN, *engine_overrides(), f"model={folder}/model", *argv)
-    assert run.first_and_last_reward()[1] > 2 * WITHOUT_THE_PROMPT
-    assert max(run.series("training/rollout_logprob_gap")) < 0.1 and "failed its check" not in run.stdout
-    path = run.workers("trainer")[0]["engines"]["policy"]["path"]
+    done = train(folder / "run", *spelt_out(JOB), *LEAN, *engine_overrides(), f"model={folder}/model", *argv)
+    assert done.first_and_last_reward()[1] > 2 * WITHOUT_THE_PROMPT
+    assert max(done.series("training/rollout_logprob_gap")) < 0.1 and "failed its check" not in done.stdout
+    path = done.workers("trainer")[0]["engines"]["policy"]["path"]
     assert path["head"] == "fused" and path["attention"].startswith("packed")
 
 
@@ -41,3 +44,8 @@ def test_qwen3_vl_on_a_task_that_needs_the_image(tmp_path):
     seeing.write_seeing_model(tmp_path / "model", "qwen3_vl")
     rows = [seeing.write_colour_rows(tmp_path / f"{name}.jsonl", 64, seed) for seed, name in enumerate(("a", "b"))]
     learn(tmp_path, f"data.train_files={rows[0]}", f"data.val_files={rows[1]}")
+    engine = [f"--engine={option}" for option in (SMALL_SHARE, *engine_options(), "enforce_eager=true")]
+    done = run("evaluate", tmp_path / "run", "--no-base", "--temperature=0", f"--out={tmp_path}/scored.jsonl", *engine)
+    assert done.returncode == 0, done.stderr
+    scores = [json.loads(line)["score"] for line in (tmp_path / "scored.jsonl").read_text().splitlines()]
+    assert len(scores) == 64 and fmean(scores) > 2 * WITHOUT_THE_PROMPT

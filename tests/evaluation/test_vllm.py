@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
+from PIL import Image
 
 from amdllm.core.problems import RunFailure
 from amdllm.evaluation.engines import Generation, SamplingRequest, open_engine
@@ -58,6 +59,21 @@ def test_two_ranks_stop_at_the_models_own_last_token(respond, capfd, tmp_path):
     (folder / "generation_config.json").write_text(f'{{"eos_token_id": [1, {TOKEN}]}}')
     assert respond("--tp=2", "--temperature=0", folder=str(folder)) == [Generation([TOKEN], is_truncated=False)] * 4
     assert "".join(capfd.readouterr()).count("has the mask '0,1'") == 2
+
+
+def test_an_image_takes_as_many_tokens_in_vllm_as_the_plan_counted(monkeypatch, tmp_path):
+    pytest.importorskip("qwen_vl_utils")
+    seeing = pytest.importorskip("tests.support.seeing")
+    monkeypatch.setenv("PYTHONPATH", weightless_env(tmp_path)["PYTHONPATH"])
+    seeing.write_seeing_model(tmp_path / "model", "qwen3_vl")
+    data = seeing.write_colour_rows(tmp_path / "rows.jsonl", 1, seed=0)
+    Image.new("RGBA", (150, 70)).save(tmp_path / "rows-0.png")
+    machine = node("cuda", gpus=1, versions={"transformers": "5.10"})
+    plan = planned(tmp_path / "model", f"--data={data}", "--scorer=exact", "--temperature=0", on=machine)
+    [model], [example] = plan.models.values(), plan.examples
+    with open_engine(model, plan.sampling, plan.machine, 1, plan.max_prompt_tokens + 4) as generate:
+        [response] = generate([SamplingRequest(model.prompts[example.key], 0, 99, 0, example.images)], lambda _: None)
+    assert response == Generation([TOKEN] * 4, is_truncated=True)
 
 
 def test_what_vllm_refuses_is_the_cause_of_the_failure(respond):
