@@ -63,6 +63,12 @@ class DatasetPlan:
         return [RowSource(name, self.reading) for name in self.names]
 
 
+def agents_of(draft: Draft, datasets: Sequence[DatasetPlan]) -> set[str]:
+    """The default agent, and those that rows name in `agent_name`."""
+    surveys = (found for dataset in datasets for found in dataset.surveys.values())
+    return {str(draft[AGENT]), *(name for found in surveys for name in found.agents if name)}
+
+
 def plan_datasets(
     draft: Draft, chat: Chat | None, tools: list[Any], size: ModelSize | None, needs: Mapping[str, Any], reach: Reach
 ) -> list[DatasetPlan]:

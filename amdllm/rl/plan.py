@@ -27,7 +27,7 @@ from amdllm.core.planning.plan import JobPlan, decisions_as_json
 from amdllm.core.planning.resources import Reach, Resources, check_software, find_resources, ray_start_env
 from amdllm.core.secrets import redact
 from amdllm.core.user_code import UserCode
-from amdllm.data.plan import DatasetPlan, plan_datasets, training_rows
+from amdllm.data.plan import DatasetPlan, agents_of, plan_datasets, training_rows
 from amdllm.environments.plan import check_environment, choose_agent
 from amdllm.models import plan as models
 from amdllm.models.size import ModelSize
@@ -143,6 +143,7 @@ def _make_plan(draft: Draft, nodes: Sequence[Node], dry: bool, shell: Mapping[st
     tuned_path.plan_images(draft, sizes.get(ACTOR), datasets)
     tuned_path.check_delta_kernels(draft, resources, sizes.get(ACTOR))
     _divide_work(draft, resources, sizes, training_rows(draft, datasets), shell)
+    plan_prefix_caching(draft, sizes.get(ACTOR), agents_of(draft, datasets))
 
     traits = traits_of(sizes.get(ACTOR), expert_shards(draft)) | apply_to_other_models(draft, resources, other_models)
     env, delivery, workarounds = _plan_environment(draft, resources, traits, run_dir, shell)
@@ -236,7 +237,6 @@ def _divide_work(
     batches.check_steps(draft, rows)
     lengths.check_budgets(draft)
     plan_decoding(draft)
-    plan_prefix_caching(draft, sizes.get(ACTOR))
 
 
 def _plan_environment(

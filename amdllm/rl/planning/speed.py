@@ -22,6 +22,7 @@ EXECUTOR = f"{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend"
 SCHEDULER = f"{ROLLOUT}.engine_kwargs.vllm.scheduler_cls"
 OWN_SCHEDULER = "amdllm.rl.fast.vllm_scheduler.make_scheduler"
 SEQUENCES, GRAPHS = f"{ROLLOUT}.max_num_seqs", f"{ROLLOUT}.cudagraph_capture_sizes"
+STATE_CACHE_OPTIONS = ("mamba_block_size", "mamba_cache_mode", "prefix_match_unit")
 # Up to 512 they are among vLLM's own sizes, for which GEMMs are tuned.
 GRAPH_SIZES = (1, 2, 4, 8, 16, *range(32, 256, 32), *range(256, 1025, 64))
 
@@ -96,10 +97,10 @@ def plan_decoding(draft: Draft) -> None:
         draft.derive(GRAPHS, [size for size in sizes if size <= sequences], "vLLM's own graphs end at 512 sequences.")
 
 
-def plan_prefix_caching(draft: Draft, size: ModelSize | None) -> None:
+def plan_prefix_caching(draft: Draft, size: ModelSize | None, agents: set[str]) -> None:
     """Turn it off for a hybrid with short prompts. vLLM reuses only whole blocks, each as large as a layer's state."""
-    is_single_turn = draft[f"{ROLLOUT}.agent.default_agent_loop"] == "single_turn_agent"
-    if not (size and is_single_turn and has_quick_sync_steps(draft)):
+    is_configured = any(draft[f"{VLLM_OPTIONS}.{option}"] for option in STATE_CACHE_OPTIONS)
+    if is_configured or not (size and agents == {"single_turn_agent"} and has_quick_sync_steps(draft)):
         return
     if draft[length_key(draft, "prompt")] <= size.state_tokens(draft[TP], value_bytes=2):
         reason = "No prompt fills one of this hybrid's cache blocks, and saving its states takes time."

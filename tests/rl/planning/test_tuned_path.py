@@ -146,11 +146,18 @@ def test_sequence_parallelism_is_refused_where_verl_cannot_pack(model, transform
 
 @pytest.mark.parametrize(
     ("argv", "is_cached"),
-    [("", False), ("data.max_prompt_length=513", True), ("rollout.enable_prefix_caching=true", True)],
+    [
+        ("", False),
+        ("data.max_prompt_length=513", True),
+        ("rollout.enable_prefix_caching=true", True),
+        ("+rollout.engine_kwargs.vllm.mamba_block_size=256", True),
+        ("data.val_files=TOOL_ROWS", True),
+    ],
 )
 def test_a_hybrid_caches_prefixes_only_if_a_prompt_can_fill_a_block(argv, is_cached, tmp_path):
     config = AutoConfig.for_model(**ARCHITECTURES["qwen3.5-2b"] | {"model_type": "qwen3_5_text"})
-    planned = qwen_plan(with_config(tmp_path / "hybrid", config), *spelt_out(argv))
+    (rows := tmp_path / "rows.jsonl").write_text('{"problem": "1 + 1", "answer": "2", "agent_name": "tool_agent"}')
+    planned = qwen_plan(with_config(tmp_path / "hybrid", config), *spelt_out(argv.replace("TOOL_ROWS", str(rows))))
     assert planned.config.actor_rollout_ref.rollout.enable_prefix_caching == is_cached
 
 
