@@ -13,6 +13,7 @@ from amdllm.core.problems import Problem, refusal, warning
 from amdllm.core.user_code import file_of, unchanged_or_copy
 from amdllm.data.plan import AGENT
 from amdllm.data.records import RewardInput
+from amdllm.data.survey import SINGLE_TURN
 from amdllm.environments.config import EnvironmentKeys
 from amdllm.environments.episode import Episode, in_daemon_thread
 from amdllm.environments.tool_calls import VERLS_NAMES
@@ -100,7 +101,7 @@ async def _each(plays: Sequence[Play], calls: Iterable[Awaitable[None]]) -> None
 
 
 def _tools_of(run: Run, problems: list[Problem]) -> EnvironmentKeys | None:
-    agent = setting(run, AGENT, "single_turn_agent")
+    agent = setting(run, AGENT, SINGLE_TURN)
     has_functions = setting(run, FUNCTION_TOOLS) and not setting(run, TOOL_CLASSES)
     if agent == "tool_agent" and has_functions and setting(run, f"{MULTI_TURN}.format") in VERLS_NAMES:
         limits = setting(run, MULTI_TURN)
@@ -110,7 +111,7 @@ def _tools_of(run: Run, problems: list[Problem]) -> EnvironmentKeys | None:
             kwargs={"path": _saved_path(run, FUNCTION_TOOLS)} | {name: limits[name] for name in TOOL_SETTINGS},
             max_turns=min(limits["max_assistant_turns"] or UNLIMITED_TURNS, after_replies or UNLIMITED_TURNS),
         )
-    if agent != "single_turn_agent" or setting(run, f"{MULTI_TURN}.enable"):
+    if agent != SINGLE_TURN or setting(run, f"{MULTI_TURN}.enable"):
         message = (
             f"{run.name} was trained with tools or an agent that only verl can run, and here it responds in one turn."
         )

@@ -117,9 +117,8 @@ def _prompts(spec: ModelSpec, folder: str, examples: Sequence[Example]) -> dict[
         place = example.reward_input.place
         try:
             messages = with_arguments(deepcopy(example.messages), Record(place, {}, 0), reading)
-            texts.append(
-                tokenizer.apply_chat_template(with_image_parts(messages) if example.images else messages, **options)
-            )
+            conversation = with_image_parts(messages) if example.images else messages
+            texts.append(tokenizer.apply_chat_template(conversation, **options))
             chat.require_every_message(messages, is_prompt=True)
         except Exception as cause:  # A template is a program, and can raise anything.
             message = f"{place} is refused by the chat template of {spec.name}: {first_line(cause)}"

@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+NVIDIA_TILE_BYTES = 2**14  # The size of one tile of keys.
 MIN_SHARED_TOKENS = 256  # A shorter prefix saves less than its partial results cost to write and merge.
 SIDES = {"max_rows": "BLOCK_SIZE_M", "keys": "BLOCK_SIZE_K"}  # As the tuner names the rows and the depth of a GEMM.
 
@@ -41,8 +42,9 @@ class AttentionTile(NamedTuple):
 
 def default_tile(head_size: int, value_bytes: int = 2, is_instinct: bool = bool(torch.version.hip)) -> AttentionTile:
     """Instinct's tile is chosen to fit gfx942's LDS and registers, and NVIDIA's by timing on an H200."""
-    side = 64 if head_size * value_bytes <= 256 else 32 if head_size * value_bytes <= 512 else 16
-    keys, programs, warps = (min(side, 32), 1024, 4) if is_instinct else (2**14 // (head_size * value_bytes), 528, 2)
+    key_bytes = head_size * value_bytes
+    side = 64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16
+    keys, programs, warps = (min(side, 32), 1024, 4) if is_instinct else (NVIDIA_TILE_BYTES // key_bytes, 528, 2)
     return AttentionTile(keys=keys, max_rows=side, programs=programs, min_span=256, num_warps=warps, num_stages=2)
 
 

@@ -169,7 +169,11 @@ def with_stand_ins(env: dict[str, str]) -> dict[str, str]:
 def _job(setting: Setting, workload: Workload) -> str:
     data = setting.data(workload)
     kl_loss = f"A.actor.use_kl_loss={workload.has_kl_loss} A.actor.kl_loss_coef=0.001 A.actor.kl_loss_type=low_var_kl"
-    engine = REPLAY if isinstance(workload, Replayed) else HYBRID if workload.architecture == "qwen3.5-2b" else ""
+    engine = ""
+    if isinstance(workload, Replayed):
+        engine = REPLAY
+    elif workload.architecture == "qwen3.5-2b":
+        engine = HYBRID
     return f"""
         algorithm.adv_estimator=grpo A.model.path={setting.model(workload.architecture)} data.train_files={data}
         data.val_files={data} data.shuffle=false data.train_batch_size={workload.prompts}

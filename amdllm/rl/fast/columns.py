@@ -63,9 +63,10 @@ def _split_rows(buffer: bytearray, dtype: torch.dtype, shapes: list[tuple[int, .
     rows, offset = [], 0
     for shape in shapes:
         count = math.prod(shape)
-        row = (
-            torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset) if count else torch.empty(0, dtype=dtype)
-        )
+        if count:
+            row = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)
+        else:  # frombuffer refuses a count of 0.
+            row = torch.empty(0, dtype=dtype)
         rows.append(row if len(shape) == 1 else row.view(shape))
         offset += count * dtype.itemsize
     return rows

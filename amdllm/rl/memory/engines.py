@@ -28,6 +28,7 @@ from amdllm.rl.planning.decoding import SPECULATIVE
 from amdllm.rl.planning.lengths import BUDGET
 from amdllm.rl.planning.rewards import FILTER
 from amdllm.rl.planning.speed import NO_BARRIER, has_quick_start, has_quick_sync_steps, samples_per_server
+from amdllm.tuned_files.delivery import MOE_BACKEND
 
 SLEEPS = f"{ROLLOUT}.free_cache_engine"
 SHARE_MARGIN = 1.15
@@ -116,7 +117,7 @@ def _is_estimated_well(draft: Draft, load: Load) -> bool:
     has_more = load.has_reward_model or draft[f"{ROLLOUT}.quantization"] or draft[f"{ROLLOUT}.mtp.enable"]
     is_colocated = draft["trainer.v1.trainer_mode"] != "separate_async"
     known = KNOWN_OPTIONS | (set() if draft.is_given(SPECULATIVE) else {"speculative_config"})
-    known |= {"moe_backend"} if draft[f"{OPTIONS}.moe_backend"] == "triton" else set()  # As with a tuning run.
+    known |= {"moe_backend"} if draft[MOE_BACKEND] == "triton" else set()  # `tuning_run` sets it.
     if has_more or not (_has_known_cache(load) and is_colocated and set(draft[OPTIONS] or ()) <= known):
         return False
     tokens, value_bytes = draft[f"{ROLLOUT}.max_num_batched_tokens"], bytes_of(draft[f"{ROLLOUT}.dtype"])

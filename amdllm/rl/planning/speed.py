@@ -7,6 +7,7 @@ from amdllm.core.planning.draft import ACTOR, REWARD_MODEL, ROLLOUT, VLLM_OPTION
 from amdllm.core.planning.environment import Environment
 from amdllm.core.planning.resources import Resources
 from amdllm.core.problems import warning
+from amdllm.data.survey import SINGLE_TURN
 from amdllm.models.plan import length_key
 from amdllm.models.size import ModelSize
 from amdllm.patches.registry import declared
@@ -100,7 +101,7 @@ def plan_decoding(draft: Draft) -> None:
 def plan_prefix_caching(draft: Draft, size: ModelSize | None, agents: set[str]) -> None:
     """Turn it off for a hybrid with short prompts. vLLM reuses only whole blocks, each as large as a layer's state."""
     is_configured = any(draft[f"{VLLM_OPTIONS}.{option}"] for option in STATE_CACHE_OPTIONS)
-    if is_configured or not (size and agents == {"single_turn_agent"} and has_quick_sync_steps(draft)):
+    if is_configured or not (size and agents == {SINGLE_TURN} and has_quick_sync_steps(draft)):
         return
     if draft[length_key(draft, "prompt")] <= size.state_tokens(draft[TP], value_bytes=2):
         reason = "No prompt fills one of this hybrid's cache blocks, and saving its states takes time."

@@ -11,6 +11,7 @@ from amdllm.core.planning.draft import ACTOR, MODEL, REFERENCE, ROLLOUT, VLLM_OP
 from amdllm.core.planning.resources import Resources
 from amdllm.core.problems import error, warning
 from amdllm.data.plan import DatasetPlan, agents_of
+from amdllm.data.survey import SINGLE_TURN
 from amdllm.environments.config import AGENT_NAME
 from amdllm.models.families import family_of
 from amdllm.models.size import ModelSize
@@ -55,7 +56,7 @@ def may_have_images(draft: Draft, datasets: Sequence[DatasetPlan]) -> bool:
     """Rows that were not read may have some, and so may a tool's results."""
     if draft[f"{VLLM_OPTIONS}.language_model_only"]:
         return False
-    has_tools = not agents_of(draft, datasets) <= {"single_turn_agent", AGENT_NAME}
+    has_tools = not agents_of(draft, datasets) <= {SINGLE_TURN, AGENT_NAME}
     return has_tools or not datasets or any(dataset.has_media or not dataset.is_known for dataset in datasets)
 
 
