@@ -52,11 +52,11 @@ def load_image(image: Any, grid: ImageGrid) -> Any:
 
     options = _options_of(image)
     opened = {"image": Image.open(source)} if (source := _source_of(options)) else {}
-    return fetch_image(options | opened, image_patch_size=grid.side // 2)  # It merges two patches a side.
+    return fetch_image(options | opened, image_patch_size=grid.side // 2)  # A token covers 2 x 2 patches.
 
 
 def _options_of(image: Any) -> dict[str, Any]:
-    """Without the empty fields that Parquet gives a row where another row has them."""
+    """Return the image as a dict, without the null fields that Parquet adds where only other rows have a value."""
     options = image if isinstance(image, dict) else {"image": image}
     return {name: value for name, value in options.items() if value is not None}
 

@@ -117,7 +117,7 @@ def rule_contenders(sizes: Sizes, layer: GatedDelta) -> list[Contender]:
         return _with_backward(lambda *inputs: rule(inputs, lengths, None)[0], *inputs)
 
     def check(rule: gated_delta.Rule) -> None:
-        if rule is gated_delta.library_rule:  # It autotunes once, for the first batch that it sees.
+        if rule is gated_delta.library_rule:  # The library autotunes on its first batch, so give it a long one.
             prepare(rule, 2 * SEQUENCE_TOKENS)()
         checks.check_rule(rule, *settings)
 

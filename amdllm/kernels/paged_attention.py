@@ -23,7 +23,7 @@ SIDES = {"max_rows": "BLOCK_SIZE_M", "keys": "BLOCK_SIZE_K"}  # As the tuner nam
 class AttentionTile(NamedTuple):
     keys: int  # The keys that one iteration of a program's loop reads.
     max_rows: int  # The most (query, head) pairs in one program.
-    programs: int  # That the GPU runs at once. Long contexts are cut into spans for a multiple of this many.
+    programs: int  # How many programs the GPU runs at once, which is one wave.
     min_span: int
     num_warps: int  # A launch with many rows may get more.
     num_stages: int
@@ -92,7 +92,7 @@ class Schedule(NamedTuple):
         bundle_size = 1 if window else max(tile.max_rows // (queries * heads // kv_heads), 1)
         wave = max(tile.programs // kv_heads, 1)
         launches, slot_bounds = kernels.cut_into_spans(batch, page_size, bundle_size, wave, tile, window)
-        # The bundles have less than a wave of spans beyond one each, and every member has a slot for each span.
+        # Shared prefixes have one span a bundle and at most a wave more. Each member needs a slot for each span.
         slots = len(launches[0].records) + (requests + wave * bundle_size if bundle_size > 1 else 0)
         return cls(batch, queries, launches, slot_bounds, slots, window, tile)
 

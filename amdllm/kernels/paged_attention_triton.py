@@ -11,7 +11,8 @@ from amdllm.kernels.paged_schedule_triton import RECORD
 
 MIN_ROWS = 16  # Of a matrix instruction.
 MAX_SHARED_KEYS = 64  # A shared span has more rows, whose scores need the registers.
-SMALL_TILE_VALUES, LARGE_TILE_WARPS = 6144, 4  # More outputs and scores do not fit in the registers of two warps.
+# A tile with more outputs and scores than this does not fit in the registers of two warps, and so gets four.
+SMALL_TILE_VALUES, LARGE_TILE_WARPS = 6144, 4
 MERGED_AT_ONCE, MERGE_WARPS = 8, 1
 UNSEEN = tl.constexpr(-1e30)  # With -inf, a row that sees no key of a span would become NaN.
 

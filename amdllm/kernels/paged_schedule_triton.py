@@ -8,14 +8,15 @@ from amdllm.kernels.paged_attention import MIN_SHARED_TOKENS, AttentionTile, Pag
 
 MIN_BLOCK, NUM_WARPS = 1024, 4  # One compiled kernel serves every batch of up to this many requests.
 RECORD = tl.constexpr(4)
-# The spans to allow for every two requests or bundles. Responses differ more in length than prompts do.
+# The budget of spans, before it is rounded up to whole waves: 3 for every two requests' own tokens, and 2 for every two
+# bundles' shared prefixes. Responses differ more in length than prompts do, and so need more splitting.
 OWN_SPANS, SHARED_SPANS = tl.constexpr(3), tl.constexpr(2)
 
 
 def cut_into_spans(
     batch: PagedBatch, page_size: int, bundle_size: int, wave: int, tile: AttentionTile, window: int | None
 ) -> tuple[list[Spans], Tensor]:
-    """The launches, and the bounds of the slots. A `wave` is the spans that the GPU works on at once."""
+    """Return a `Schedule`'s launches and slot bounds. `wave` is the number of spans that the GPU works on at once."""
     requests, new = len(batch.lengths), batch.lengths.new_empty
     sizes = {"BLOCK": max(triton.next_power_of_2(requests), MIN_BLOCK), "num_warps": NUM_WARPS}
     capacities = [wave * triton.cdiv(each.value * requests, 2 * wave) for each in (OWN_SPANS, SHARED_SPANS)]
@@ -87,7 +88,7 @@ def bundle_kernel(
 
 @triton.jit
 def _longest_span(tiles: tl.tensor, allowed: tl.tensor, least: tl.tensor) -> tl.tensor:
-    """Bisect for the fewest tiles of keys in a span with which the spans number at most `allowed`."""
+    """Bisect for the smallest limit on a span's length, in tiles of keys, that gives at most `allowed` spans."""
     total, count = tl.sum(tiles), tl.sum((tiles > 0).to(tl.int32))
     low = tl.maximum(tl.cdiv(total, tl.maximum(allowed, 1)), least)
     high = tl.minimum(tl.cdiv(total, tl.maximum(allowed - count, 1)), tl.max(tiles))
@@ -107,7 +108,7 @@ def _write_spans(
 ) -> tl.tensor:  # fmt: skip
     """Cut each request's keys into spans, and return how many. Only the request that leads a bundle writes records.
 
-    The spans fill whole waves and never begin another, in which most of the GPU would idle.
+    Their number is capped at whole waves, since a few spans more would run while most of the GPU idles.
     """
     own, at = tl.program_id(0), tl.arange(0, BLOCK)
     tiles = tl.cdiv(tl.maximum(ends - starts, 0), KEYS)

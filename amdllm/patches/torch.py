@@ -12,7 +12,7 @@ UNBIND = declare(
     speeds_up=["quick_steps"],
 )
 RAGGED_DIMENSION = declare(
-    f"{NESTED_TENSOR}._ragged_idx", "Rows are split along it, and verl changes it.", speeds_up=["quick_steps"]
+    f"{NESTED_TENSOR}._ragged_idx", "It says which dimension is jagged, and verl changes it.", speeds_up=["quick_steps"]
 )
 
 

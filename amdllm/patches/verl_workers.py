@@ -141,7 +141,10 @@ def _allow_batches_without_images() -> None:
 
 
 def allow_batches_of_equal_lengths() -> None:
-    """A sequence's positions are [axes, tokens]. Where no length differs, PyTorch nests them along the axes instead."""
+    """Keep a vision model's position ids jagged along the tokens when all sequences of a batch are equally long.
+
+    A sequence's position ids are [axes, tokens]. If no length differs, PyTorch takes the axes as the jagged dimension.
+    """
     import torch
 
     def nest_along_tokens(fix: Callable[[Any], None], data: Any) -> None:

@@ -104,7 +104,7 @@ class Reporter(TrainerCallback):
         dist.all_reduce(votes := torch.tensor([int(is_asked), int(is_due)], device=args.device))
         is_last = state.global_step >= state.max_steps
         self._is_stopping = bool(votes[0]) and not is_last
-        # Since the last step, validation or save, and so with the loading of the batch.
+        # A step is timed from the end of the last step, validation or save, so it includes loading its batch.
         self._step_s = time.monotonic() - self._posted_at
         control.should_save |= is_last or self._is_stopping or bool(votes[1])
         control.should_evaluate |= is_last and args.eval_strategy != "no"

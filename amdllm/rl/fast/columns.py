@@ -1,6 +1,6 @@
 """Move a batch's columns through the queue and split them into rows, with little Python for each sample.
 
-A step reads and writes about fifty columns of every sample, mostly in the controller, while all GPUs wait.
+A step reads and writes many columns of every sample, mostly in the controller, while all GPUs wait.
 """
 
 import math
@@ -20,7 +20,7 @@ MAX_MEAN_ROW_BYTES = 2**16  # For longer rows, a copy costs more than sending ea
 
 
 def speed_up_columns(_actor: Any = None) -> None:
-    """A process that has not called this can still read what the others send."""
+    """Patch this process's queue client and jagged tensors. An unpatched process can still read what it sends."""
     cache_core_count()
     copy_metadata_with(quick_deepcopy)
     around_sending(with_joined_rows)
@@ -59,7 +59,7 @@ def _may_join(rows: Any) -> bool:
 
 
 def _split_rows(buffer: bytearray, dtype: torch.dtype, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-    """Not as views of one tensor, each of which would take the whole of it into the queue's checkpoint."""
+    """Give each row its own storage. A view would take the whole joined tensor into the queue's checkpoint."""
     rows, offset = [], 0
     for shape in shapes:
         count = math.prod(shape)

@@ -99,7 +99,10 @@ def plan_decoding(draft: Draft) -> None:
 
 
 def plan_prefix_caching(draft: Draft, size: ModelSize | None, agents: set[str]) -> None:
-    """Turn it off for a hybrid with short prompts. vLLM reuses only whole blocks, each as large as a layer's state."""
+    """Turn prefix caching off for a hybrid model whose prompts cannot fill a KV block.
+
+    vLLM reuses only whole blocks, and makes a hybrid's as large as a layer's recurrent state.
+    """
     is_configured = any(draft[f"{VLLM_OPTIONS}.{option}"] for option in STATE_CACHE_OPTIONS)
     if is_configured or not (size and agents == {SINGLE_TURN} and has_quick_sync_steps(draft)):
         return
