@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -15,7 +14,7 @@ from amdllm.kernels.experts import fused_experts
 from amdllm.kernels.experts_tiles import Tiles, nearest_tiles
 from amdllm.models.size import expert_count, model_size
 from amdllm.patches.transformers import GRANITE_EXPERTS_FORWARD, has_default_gate
-from amdllm.tuned_path.head import transformers_model
+from amdllm.tuned_path.head import as_autocast, transformers_model
 from amdllm.tuned_path.layers import is_silu
 
 IMPLEMENTATION = "amdllm_fused"
@@ -72,11 +71,8 @@ ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts_forward)
 
 
 def _run(layer: Any, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor) -> Tensor:
-    """Compute in the type that a linear layer would."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else down.dtype
-    tiles = nearest_tiles(layer.tuned_tiles, len(hidden))
-    return fused_experts(hidden.to(dtype), weights, gate_up.to(dtype), down.to(dtype), chosen, tiles).to(hidden.dtype)
+    gate_up, down, tiles = as_autocast(gate_up), as_autocast(down), nearest_tiles(layer.tuned_tiles, len(hidden))
+    return fused_experts(hidden.to(down.dtype), weights, gate_up, down, chosen, tiles).to(hidden.dtype)
 
 
 def _is_old_granite(module: nn.Module) -> bool:

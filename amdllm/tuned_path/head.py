@@ -39,6 +39,12 @@ def transformers_model(wrapped: nn.Module) -> Any:
     return next(module for module in wrapped.modules() if isinstance(module, PreTrainedModel))
 
 
+def as_autocast(tensor: Tensor) -> Tensor:
+    """The tensor in the type in which a linear layer would take it here."""
+    device = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
+
+
 def fuse_head(wrapped: nn.Module) -> bool:
     """Let the model return the result of `score` when it is called with one. False if its head is not plain."""
     model = transformers_model(wrapped)
@@ -64,7 +70,4 @@ def _head_forward(head: nn.Linear, hidden: Tensor, score: Score | None = None) -
     """Score inside the head's own forward, which is the only time that FSDP holds its whole weight."""
     if score is None:
         return nn.Linear.forward(head, hidden)
-    device = hidden.device.type
-    return score(
-        hidden, head.weight.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else head.weight
-    )
+    return score(hidden, as_autocast(head.weight))

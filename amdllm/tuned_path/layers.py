@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from amdllm.kernels import layers
 from amdllm.patches.transformers import MLP_FORWARD, NORM_FORWARD, ROTARY
-from amdllm.tuned_path.head import transformers_model
+from amdllm.tuned_path.head import as_autocast, transformers_model
 
 
 @dataclass(frozen=True)
@@ -62,21 +62,22 @@ def _gates_by_silu(mlp: Any) -> bool:
 
 
 def _norm_forward(operations: Operations, has_offset: bool, norm: Any, plain: Callable, hidden: Tensor) -> Tensor:
-    if hidden.dtype != norm.weight.dtype:
+    states, weight = as_autocast(hidden), as_autocast(norm.weight)
+    if states.dtype != weight.dtype:
         return plain(hidden)
     epsilon = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
     if not has_offset:
-        return operations.norm(hidden, norm.weight, epsilon)
+        return operations.norm(states, weight, epsilon)
     # In 16 bits, 1 + weight would round most of a small weight away.
-    normed = operations.norm(hidden, torch.ones_like(norm.weight), epsilon)
+    normed = operations.norm(states, torch.ones_like(weight), epsilon)
     with torch.autocast(hidden.device.type, enabled=False):
-        return torch.addcmul(normed, normed, norm.weight)
+        return torch.addcmul(normed, normed, weight)
 
 
 def _gated_norm_forward(operations: Operations, norm: Any, plain: Callable, hidden: Tensor, gate: Tensor) -> Tensor:
-    if hidden.dtype != norm.weight.dtype:
+    if hidden.dtype != (weight := as_autocast(norm.weight)).dtype:
         return plain(hidden, gate)
-    return operations.swiglu(gate, operations.norm(hidden, norm.weight, norm.variance_epsilon))
+    return operations.swiglu(gate, operations.norm(hidden, weight, norm.variance_epsilon))
 
 
 def _mlp_forward(operations: Operations, mlp: Any, hidden: Tensor) -> Tensor:

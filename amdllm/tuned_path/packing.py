@@ -13,6 +13,7 @@ from transformers import AttentionInterface, PretrainedConfig
 from amdllm.kernels import gated_delta
 from amdllm.kernels.attention import Attention, Packing
 from amdllm.patches.transformers import GATED_DELTA_FORWARD
+from amdllm.tuned_path.head import as_autocast
 
 PACKED_ATTENTION = "amdllm_packed"
 
@@ -64,7 +65,7 @@ def _packed_attention(
         raise NotImplementedError("its attention has soft-capping or dropout")
     mixer, width = module.packed_mixer, value.shape[-1]
     # Under autocast, the rotary embedding can leave queries and keys in float32.
-    dtype = torch.get_autocast_dtype(value.device.type) if torch.is_autocast_enabled(value.device.type) else value.dtype
+    dtype = as_autocast(value).dtype
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
     if width < query.shape[-1]:  # Latent attention has narrower values than flash attention takes.
         value = pad(value, (0, query.shape[-1] - width))

@@ -58,7 +58,7 @@ def test_log_probabilities_and_their_gradients(family, is_pairs):
     assert tuned.has_head and sum(tuned.mixer.packing.lengths) == sum(map(len, ROWS)) - 7 * is_pairs
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma3", "qwen3_5", "olmo3", "qwen3_moe", "gpt_oss", "gemma4"])
 def test_fused_layers_take_float32_weights_in_mixed_precision(family):
     pytest.importorskip("triton")
     model = random_model(family)
