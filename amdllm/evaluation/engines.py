@@ -15,20 +15,12 @@ from amdllm.core.problems import RunFailure, first_line
 from amdllm.evaluation.examples import Sampling
 from amdllm.evaluation.machine import Machine
 from amdllm.evaluation.prompts import Model
-from amdllm.evaluation.vllm_process import run_engine
+from amdllm.evaluation.vllm_process import SamplingRequest, run_engine
 from amdllm.generation.ports import reserved_ports
 
 CPU_BATCH, MIN_RESPONSES_PER_ENGINE = 64, 256
 GRACE_S = 10
 Progress = Callable[[int], None]  # Called with the number of finished responses.
-
-
-class SamplingRequest(NamedTuple):
-    prompt: tuple[int, ...]
-    seed: int
-    max_tokens: int
-    group: int  # The requests of a group go to one engine, which caches what they share.
-    images: Sequence[Any] = ()
 
 
 class Generation(NamedTuple):
@@ -105,7 +97,7 @@ def _start_vllm(
 
 def _with_vllm(engines: Sequence[Child], requests: Sequence[SamplingRequest], progress: Progress) -> list[Generation]:
     for number, engine in enumerate(engines):
-        engine.send([tuple(request) for request in requests if request.group % len(engines) == number])
+        engine.send([request for request in requests if request.group % len(engines) == number])
     results = [iter(result) for result in _collect(engines, progress)]
     return [Generation(*next(results[request.group % len(engines)])) for request in requests]
 

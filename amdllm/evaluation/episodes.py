@@ -18,8 +18,9 @@ from amdllm.environments.config import EnvironmentKeys
 from amdllm.environments.episode import Episode, in_daemon_thread
 from amdllm.environments.tool_calls import VERLS_NAMES
 from amdllm.environments.transcript import Transcript
-from amdllm.evaluation.engines import Generate, SamplingRequest
+from amdllm.evaluation.engines import Generate
 from amdllm.evaluation.models import Run, setting
+from amdllm.evaluation.vllm_process import SamplingRequest
 from amdllm.rewards.worker import describe
 
 MULTI_TURN = f"{ROLLOUT}.multi_turn"

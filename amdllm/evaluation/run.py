@@ -13,13 +13,14 @@ from amdllm.core.console import ProgressBar, output_to
 from amdllm.core.problems import RunFailure
 from amdllm.environments.episode import Episode
 from amdllm.environments.transcript import Transcript
-from amdllm.evaluation.engines import Generate, Progress, SamplingRequest, open_engine
+from amdllm.evaluation.engines import Generate, Progress, open_engine
 from amdllm.evaluation.episodes import Play, play_all
 from amdllm.evaluation.examples import Example
 from amdllm.evaluation.plan import EvaluationPlan
 from amdllm.evaluation.prompts import Model
 from amdllm.evaluation.responses import ResponsesByModel, ScoredResponse, write_responses
 from amdllm.evaluation.scoring import ScoringPlan
+from amdllm.evaluation.vllm_process import SamplingRequest
 from amdllm.rewards.pool import ScorerPool, ScoringError
 from amdllm.rewards.scorer import BY_ENVIRONMENT, EPISODE, Result
 

@@ -3,14 +3,23 @@
 import io
 import json
 import traceback
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from amdllm.core.child import ChildError
 from amdllm.core.processes import ending_descendants
 from amdllm.data.images import load_image
 from amdllm.models.images import ImageGrid
 from amdllm.patches.ports import STORE_ON_LOOPBACK
+
+
+class SamplingRequest(NamedTuple):
+    prompt: tuple[int, ...]
+    seed: int
+    max_tokens: int
+    group: int  # The requests of a group go to one engine, which caches what they share.
+    images: Sequence[Any] = ()
 
 
 def run_engine(parent: Connection, settings_json: str) -> None:
@@ -45,10 +54,11 @@ def _serve(parent: Connection, options: dict[str, Any], sampling: dict[str, Any]
     while True:
         # Each is a request of its own, with its own seed. With these given, generation_config.json sets none.
         parameters = [
-            SamplingParams(**sampling, seed=seed, max_tokens=most, detokenize=False) for _, seed, most, *_ in requests
+            SamplingParams(**sampling, seed=each.seed, max_tokens=each.max_tokens, detokenize=False)
+            for each in requests
         ]
         media = _media_by_group(requests, ImageGrid(**grid)) if grid else {}
-        prompts = [{"prompt_token_ids": list(prompt)} | media.get(group, {}) for prompt, _, _, group, _ in requests]
+        prompts = [{"prompt_token_ids": list(each.prompt)} | media.get(each.group, {}) for each in requests]
         generated = engine.generate(prompts, parameters, use_tqdm=progress_bar) if requests else []
         outputs = [output.outputs[0] for output in generated]
         if reasons := {output.finish_reason for output in outputs} - {"stop", "length"}:
@@ -57,8 +67,8 @@ def _serve(parent: Connection, options: dict[str, Any], sampling: dict[str, Any]
         requests = parent.recv()
 
 
-def _media_by_group(requests: list[tuple], grid: ImageGrid) -> dict[int, dict[str, Any]]:
-    by_group = {group: images for *_, group, images in requests if images}
+def _media_by_group(requests: list[SamplingRequest], grid: ImageGrid) -> dict[int, dict[str, Any]]:
+    by_group = {each.group: each.images for each in requests if each.images}
     return {
         group: {"multi_modal_data": {"image": [load_image(image, grid) for image in images]}}
         for group, images in by_group.items()

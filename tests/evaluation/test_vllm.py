@@ -12,7 +12,8 @@ import pytest
 from PIL import Image
 
 from amdllm.core.problems import RunFailure
-from amdllm.evaluation.engines import Generation, SamplingRequest, open_engine
+from amdllm.evaluation.engines import Generation, open_engine
+from amdllm.evaluation.vllm_process import SamplingRequest
 from tests.support.evaluating import demo_run, planned
 from tests.support.plans import node
 from tests.support.serving import needs_vllm, weightless_env
