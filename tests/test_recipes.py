@@ -84,6 +84,15 @@ def test_every_recipe_plans_cleanly_on_every_instinct_gpu(name, platform):
 
 
 @pytest.mark.parametrize("platform", INSTINCT_GIB)
+def test_responses_of_32_000_tokens_fit_without_offload_or_sequence_parallelism(platform):
+    argv = *offline("grpo_qwen3_reasoning"), "data.max_response_length=32000", f"platform={platform}"
+    planned = plan(*argv, nodes=[node("cpu")], dry=True)
+    actor = planned.config.actor_rollout_ref.actor
+    assert planned.problems == [] and planned.memory.peak[0] < 0.85 * planned.memory.gpu_bytes
+    assert not actor.fsdp_config.optimizer_offload and actor.ulysses_sequence_parallel_size == 1
+
+
+@pytest.mark.parametrize("platform", INSTINCT_GIB)
 @pytest.mark.parametrize("modes", ["[rloo,async]", "sglang", "distill"])
 def test_the_modes_without_a_recipe_of_their_own_plan_cleanly_too(modes, platform):
     teacher = [f"{TEACHER_PATH}={described_model()}"] * (modes == "distill")
