@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-GIB, SAMPLE_EVERY_S = 2**30, 0.01
+GIB, SAMPLE_EVERY_S, RELEASE_S = 2**30, 0.01, 20
 
 
 class MemoryTrace:
@@ -22,6 +22,13 @@ class MemoryTrace:
 
     def used_gib(self) -> float:
         return used_gib()
+
+    def wait_for_release(self) -> None:
+        """The driver frees a dead process's memory a little later, and the next arm must find the GPU empty."""
+        deadline = time.monotonic() + RELEASE_S
+        while self.points[-1][1] > 0.1 and time.monotonic() < deadline:
+            time.sleep(0.1)
+            self.sample()
 
     @property
     def peak_gib(self) -> float:

@@ -10,6 +10,7 @@ own weights, and answers GSM8K's questions at temperature 1 until it stops. Ever
 
 An arm is `vllm` with options joined by +, or `amdllm` less the parts joined by -, as in `vllm+ngram3+triton_attention`
 or `amdllm-speculation`. --together arms start side by side. They then generate one at a time, after a short warm-up.
+Each arm's result is added to benchmarks/results/generation.jsonl.
 """
 
 import argparse
@@ -18,11 +19,13 @@ import os
 import tempfile
 import time
 from dataclasses import replace
+from importlib.metadata import version
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from amdllm.rl.fast.decoding.settings import PARTS, WORKER, Decoding, speculative_config
@@ -36,6 +39,7 @@ STOCK_OPTIONS = {
     "triton_attention": {"attention_backend": "TRITON_ATTN"},
     **{f"ngram{count}": {"speculative_config": NGRAM | {"num_speculative_tokens": count}} for count in (1, 2, 3, 5, 7)},
 }
+RESULTS = Path(__file__).with_name("results") / "generation.jsonl"
 MAX_GRAPH, MAX_LENGTH, WARM_UP_TOKENS = 512, 16384, 32
 Request = tuple[list[int], dict[str, Any]]  # A prompt, and its sampling parameters.
 
@@ -47,8 +51,8 @@ def requests_of(given: argparse.Namespace) -> list[Request]:
     else:
         questions = [json.loads(line)["question"] for line in given.data.read_text().splitlines()]
         workload = replace(WORKLOADS["long_random"], prompts=given.prompts, response_tokens=given.mean_tokens)
-    requests = []
-    for row in (workload.row(index, questions, tokenizer) for index in range(workload.prompts)):
+    requests, first_timed_step = [], range(workload.prompts, 2 * workload.prompts)
+    for row in (workload.row(index, questions, tokenizer) for index in first_timed_step):
         script = row["extra_info"]
         prompt = script.get("prompt_ids") or tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)
         for sample, length in enumerate(script["lengths"]):
@@ -126,7 +130,7 @@ def serve_arm(given: argparse.Namespace, arm: str, requests: list[Request], pare
                 "tokens_a_step": 1 + accepted / steps,
             }
             result |= {name: round(share, 3) for name, share in shares.items()}
-        parent.send(result | {"tokens": tokens})
+        parent.send(result | {"tokens": tokens, "hardware": torch.cuda.get_device_name(), "vllm": version("vllm")})
         parent.recv()  # Ending would disturb the next arm's timing.
 
 
@@ -144,6 +148,7 @@ def measure(given: argparse.Namespace, arms: list[str], requests: list[Request])
                 if is_timed:
                     pipe.send(None)
                     results[arm] = pipe.recv()
+                    record(given, arm, results[arm])
                 print(json.dumps({"arm": arm} | (results[arm] if is_timed else pipe.recv())), flush=True)
             except (EOFError, OSError):
                 print(f"{arm} has failed.", flush=True)
@@ -152,6 +157,12 @@ def measure(given: argparse.Namespace, arms: list[str], requests: list[Request])
             pipe.send(None)
         process.join()
     return results
+
+
+def record(given: argparse.Namespace, arm: str, result: dict) -> None:
+    text = f"replayed {given.responses.name}" if given.responses else "sampled"
+    with RESULTS.open("a") as file:
+        print(json.dumps({"model": Path(given.model).name, "text": text, "arm": arm} | result), file=file)
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:

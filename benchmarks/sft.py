@@ -21,6 +21,7 @@ from statistics import fmean
 import torch
 from transformers import AutoTokenizer, TrainerCallback
 
+from amdllm.core.processes import ending_descendants
 from benchmarks.device_memory import SAMPLE_EVERY_S, MemoryTrace
 from benchmarks.step.arms import ROOT, with_stand_ins
 
@@ -73,6 +74,11 @@ def conversations(given: argparse.Namespace) -> list[dict]:
     ]
 
 
+def logged_steps(file: Path) -> list[dict]:
+    whole_lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [row for row in map(json.loads, whole_lines) if "train/loss" in row]
+
+
 def measure(given: argparse.Namespace, arm: str, folder: Path) -> dict:
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
     if arm == "amdllm":
@@ -85,14 +91,17 @@ def measure(given: argparse.Namespace, arm: str, folder: Path) -> dict:
         argv = ["benchmarks.sft", *sys.argv[1:], "--train-into", str(folder / arm)]
         env = env if given.cpu else with_stand_ins(env)
     trace = None if given.cpu else MemoryTrace()
-    process = subprocess.Popen([sys.executable, "-m", *argv], env=env, stdout=sys.stderr)
-    while trace and process.poll() is None:
-        trace.sample()
-        time.sleep(SAMPLE_EVERY_S)
-    if process.wait():
-        raise SystemExit(f"{arm} failed.")
-    logged = map(json.loads, (folder / arm / "metrics.jsonl").read_text().splitlines())
-    steps = [row for row in logged if "train/loss" in row]
+    with ending_descendants():  # Saving the model is not measured.
+        process, steps = subprocess.Popen([sys.executable, "-m", *argv], env=env, stdout=sys.stderr), []
+        while len(steps) < WARM_UP + given.steps:
+            if process.poll():
+                raise SystemExit(f"{arm} failed.")
+            if trace:
+                trace.sample()
+            time.sleep(SAMPLE_EVERY_S)
+            steps = logged_steps(folder / arm / "metrics.jsonl")
+    if trace:
+        trace.wait_for_release()
     step_s = fmean(step["timing_s/step"] for step in steps[WARM_UP:])
     return {"step_s": step_s, "first_loss": steps[0]["train/loss"], "peak_gib": trace and trace.peak_gib}
 

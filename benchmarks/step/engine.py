@@ -120,7 +120,7 @@ def print_ratios(results: list[dict]) -> None:
 if __name__ == "__main__":
     parser = shared_arguments(__doc__)
     parser.add_argument("--arms", nargs="+", help="by default the likeliest best stock, and amdllm")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["a", "b"])
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "long"], default=["a", "b"])
     parser.add_argument("--mini-batches", type=int, choices=range(1, MINI_BATCHES + 1), default=1, help="in a step")
     parser.add_argument("--same-batching", action="store_true", help="give amdllm the best stock's micro-batches")
     parser.add_argument("--profile", action="store_true", help="write a table of one more step to FOLDER/engine/")

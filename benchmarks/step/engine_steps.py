@@ -97,8 +97,8 @@ def run(job: dict) -> None:
     OmegaConf.resolve(config)
     trainer = Trainer(config)
     set_expandable_segments(True)  # As verl does after each weight sync.
-    rows, size = pyarrow.parquet.read_table(job["data"]).to_pylist(), job["prompts"]
-    worker = trainer.policy.actor
+    size, worker = job["prompts"], trainer.policy.actor
+    rows = pyarrow.parquet.read_table(job["data"]).to_pylist()[-size * job["steps"] :]  # The first may be cut short.
 
     def batch(step: int) -> TensorDict:
         return make_batch(rows[step * size : (step + 1) * size], worker.model_config.tokenizer)

@@ -9,6 +9,7 @@ from amdllm.data.sources import RowSource
 from benchmarks.step.workloads import MINI_BATCHES, Workload
 
 RESPONSES = 64  # In a step.
+WARM_UP_TOKENS = 1024  # Of each response in the first step, which is not timed.
 PROMPT_MARGIN = 256  # The plan counts with tokenizer.json, and transformers splits a random Qwen's text in Qwen's way.
 
 
@@ -55,7 +56,8 @@ class Replayed(Workload):
         return row
 
     def _group(self, index: int) -> Group:
-        return self.groups[index % len(self.groups)]
+        group, limit = self.groups[index % len(self.groups)], WARM_UP_TOKENS if index < self.prompts else None
+        return group._replace(responses=[response[:limit] for response in group.responses])
 
 
 def read_groups(file: Path, tokenizer: Any) -> list[Group]:

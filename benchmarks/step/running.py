@@ -19,7 +19,7 @@ from benchmarks.step.setting import Setting, digest
 from benchmarks.step.timeline import Timeline
 
 PHASES = ("gen", "old_log_prob", "ref", "adv", "update_actor", "update_weights")
-RELEASE_S, LOG_LINES = 20, 40
+LOG_LINES = 40
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def run_arm(setting: Setting, arm: Arm, steps: int, journal_file: Path, command:
             if number >= steps:
                 break
     if trace:
-        _wait_for_release(trace)
+        trace.wait_for_release()
 
 
 def _start(setting: Setting, arm: Arm, folder: Path) -> subprocess.Popen:
@@ -138,14 +138,6 @@ def _step(number: int, ended_s: float, metrics: dict, trace: MemoryTrace | None,
     tokens, reward = int(metrics["perf/total_num_tokens"]), metrics["critic/score/mean"]
     mfu, peak_gib = (metrics.get("perf/mfu/actor"), trace.peak_gib) if trace else (None, None)
     return Step(number, ended_s, tokens, reward, phases, mfu, peak_gib, loop_ms=pace.lap())
-
-
-def _wait_for_release(trace: MemoryTrace) -> None:
-    """The driver frees a dead process's memory a little later, and the next arm must find the GPU empty."""
-    deadline = time.monotonic() + RELEASE_S
-    while trace.points[-1][1] > 0.1 and time.monotonic() < deadline:
-        time.sleep(0.1)
-        trace.sample()
 
 
 def _mark(setting: Setting, arm: Arm) -> Path:

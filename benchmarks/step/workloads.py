@@ -79,6 +79,10 @@ WORKLOADS["long_random"] = Workload(
     "long", prompts=16, samples=8, prompt_tokens=None, prompt_limit=512, has_kl_loss=False, has_ties=False,
     response_tokens=2500, response_limit=8192, length_sigma=0.8,
 )  # fmt: skip
+WORKLOADS["longest"] = replace(
+    WORKLOADS["long_random"], name="longest", prompts=4, samples=2, response_tokens=32000, response_limit=32000,
+    length_sigma=0,
+)  # fmt: skip
 TINY = {"prompts": 8, "prompt_limit": 64, "response_tokens": 8, "response_limit": 32}
 TINY_WORKLOADS = {
     name: replace(full, prompt_tokens=48 if full.prompt_tokens else 12, **TINY) for name, full in WORKLOADS.items()
