@@ -132,9 +132,12 @@ def rule_inputs(tokens: int, shape: tuple[int, int, int], dtype: torch.dtype, de
     return [*vectors, -0.05 * decay.float().abs(), rate.sigmoid()]
 
 
-def check_norm(hidden: int, dtype: torch.dtype, device: torch.device) -> None:
+def check_norm(hidden: int, dtype: torch.dtype, device: torch.device, has_offset: bool = False) -> None:
     inputs = _random_tensors([(37, hidden), (hidden,)], dtype, device)
-    _check_layer(layers.rms_norm, layers.reference_rms_norm, inputs, epsilon=0.1)
+    if has_offset:
+        _check_layer(layers.offset_norm, layers.reference_offset_norm, inputs, epsilon=0.1)
+    else:
+        _check_layer(layers.rms_norm, layers.reference_rms_norm, inputs, epsilon=0.1)
 
 
 def check_swiglu(dtype: torch.dtype, device: torch.device) -> None:

@@ -50,6 +50,7 @@ class Sizes:
     dtype: torch.dtype
     device: torch.device
     has_sinks: bool = False
+    has_offset_norm: bool = False
     logit_cap: float = 0.0
 
     @classmethod
@@ -168,9 +169,11 @@ def layer_contenders(sizes: Sizes) -> dict[str, list[Contender]]:
         angles = sizes.random(len(states), sizes.width // 2).repeat(1, 2)
         return _with_backward(partial(function, cos=angles.cos(), sin=angles.sin()), states)
 
+    fused_norm = layers.offset_norm if sizes.has_offset_norm else layers.rms_norm
+    check_norm = partial(checks.check_norm, sizes.hidden, *on_device, sizes.has_offset_norm)
     return {
         "RMSNorm": [
-            Contender("fused", partial(norm, layers.rms_norm), partial(checks.check_norm, sizes.hidden, *on_device)),
+            Contender("fused", partial(norm, fused_norm), check_norm),
             Contender(PLAIN, partial(norm, _plain_norm)),
         ],
         "SwiGLU": [

@@ -8,11 +8,10 @@ and a learning rate `beta` as [tokens, heads]. Its state is [heads, key width, v
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +21,16 @@ from torch.nn.utils.rnn import pad_sequence
 from amdllm.kernels.attention import Packing
 
 CHUNK, NORM_EPSILON = 64, 1e-6
-# From [tokens, channels], the weight [channels, taps] and each token's position in its sequence.
-Convolution = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Windows(NamedTuple):
+    """The tokens that the convolution reads for each token."""
+
+    sources: Tensor  # [taps, tokens]: the row of the token that is `lag` earlier in the sequence, or -1 for none.
+    jumps: Tensor | None = None  # The lag, the reader and the source, wherever a source is not `lag` rows earlier.
+
+
+Convolution = Callable[[Tensor, Tensor, Windows], Tensor]  # From [tokens, channels] and the weight [channels, taps].
 # From the rule's five inputs, the sequences' lengths and their initial states, to the output and the final states.
 Rule = Callable[[Sequence[Tensor], tuple[int, ...], Tensor | None], tuple[Tensor, Tensor]]
 
@@ -40,10 +47,7 @@ def rules_for(device: torch.device) -> dict[str, Rule]:
 
 def convolve(convolution: Convolution, inputs: Tensor, weight: Tensor, packing: Packing) -> Tensor:
     """The causal depthwise convolution and its SiLU."""
-    layout = _layout(packing.lengths, packing.prefixes, weight.shape[1] - 1, inputs.device)
-    if layout.tokens is None:
-        return convolution(inputs, weight, layout.positions)
-    return convolution(embedding(layout.tokens, inputs), weight, layout.positions).index_select(0, layout.own)
+    return convolution(inputs, weight, _windows(packing.lengths, packing.prefixes, weight.shape[1], inputs.device))
 
 
 def recur(rule: Rule, inputs: Sequence[Tensor], packing: Packing) -> Tensor:
@@ -61,17 +65,17 @@ def recur(rule: Rule, inputs: Sequence[Tensor], packing: Packing) -> Tensor:
     return torch.cat([first_output, rule(rests, packing.lengths[count:], forks)[0]])
 
 
-def plain_convolution(inputs: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
-    """Shifted products, since MIOpen would build a convolution kernel for each new length."""
-    weight, taps = weight.to(torch.promote_types(weight.dtype, torch.float32)), weight.shape[1]
+def plain_convolution(inputs: Tensor, weight: Tensor, windows: Windows) -> Tensor:
+    """A product for each tap, since MIOpen would build a convolution kernel for each new length."""
+    weight, after_zeros = weight.to(torch.promote_types(weight.dtype, torch.float32)), pad(inputs, (0, 0, 1, 0))
     total = inputs * weight[:, -1]
-    for lag in range(1, taps):
-        total = total + pad(inputs, (0, 0, lag, 0))[:-lag] * (positions >= lag)[:, None] * weight[:, -1 - lag]
+    for lag in range(1, weight.shape[1]):
+        total = total + embedding(windows.sources[lag] + 1, after_zeros) * weight[:, -1 - lag]
     return silu(total).to(inputs.dtype)
 
 
-def fused_convolution(inputs: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
-    return _FusedConvolution.apply(inputs.contiguous(), weight.T.contiguous(), positions)
+def fused_convolution(inputs: Tensor, weight: Tensor, windows: Windows) -> Tensor:
+    return _FusedConvolution.apply(inputs.contiguous(), weight.flip(1).T.contiguous(), windows)
 
 
 def library_rule(inputs: Sequence[Tensor], lengths: tuple[int, ...], initial: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -129,26 +133,17 @@ def _prepared(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [query * query.shape[-1] ** -0.5, key, *rest]
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """The convolution's input, in which each sequence follows the last tokens of its prefix."""
-
-    tokens: Tensor | None  # Where each comes from, or None if no sequence has a prefix.
-    positions: Tensor
-    own: Tensor  # Where each packed token is in it.
-
-
 @lru_cache(maxsize=2)  # Every layer needs the same.
-def _layout(lengths: tuple[int, ...], prefixes: tuple[int | None, ...], context: int, device: torch.device) -> _Layout:
-    own = torch.arange(sum(lengths)).split(list(lengths))
-    parts = [
-        tokens if prefix is None else torch.cat([own[prefix][-context:], tokens])
-        for tokens, prefix in zip(own, prefixes or [None] * len(own), strict=True)
-    ]
-    ends = accumulate(map(len, parts))
-    places = torch.cat([torch.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)])
-    positions = torch.cat([torch.arange(len(part), dtype=torch.int32) for part in parts])
-    return _Layout(torch.cat(parts).to(device) if prefixes else None, positions.to(device), places.to(device))
+def _windows(lengths: tuple[int, ...], prefixes: tuple[int | None, ...], taps: int, device: torch.device) -> Windows:
+    ends = [*accumulate(lengths)]
+    rows = torch.arange(ends[-1], dtype=torch.int32)
+    previous = torch.cat([rows - 1, rows.new_tensor([-1])])  # So that nothing precedes -1 either.
+    firsts = [end - length for end, length in zip(ends, lengths, strict=True)]
+    previous[firsts] = rows.new_tensor([-1 if each is None else ends[each] - 1 for each in prefixes] or -1)
+    sources = torch.stack([*accumulate(range(taps - 1), lambda later, _: previous[later], initial=rows)])
+    lags, readers = ((sources >= 0) & (sources != rows - torch.arange(taps)[:, None])).nonzero().T
+    jumps = torch.stack([lags, readers, sources[lags, readers]]).to(device) if len(lags) else None
+    return Windows(sources.to(device), jumps)
 
 
 @lru_cache(maxsize=8)  # The library caches its chunk indices by the identity of these tensors.
@@ -158,15 +153,19 @@ def _on_device(numbers: tuple[int, ...], device: torch.device) -> Tensor:
 
 class _FusedConvolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, taps: Tensor, positions: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, taps: Tensor, windows: Windows) -> Tensor:
         from amdllm.kernels import convolution_triton
 
-        ctx.save_for_backward(inputs, taps, positions)
-        return convolution_triton.convolve(inputs, taps, positions)
+        ctx.save_for_backward(inputs, taps, *windows)
+        return convolution_triton.convolve(inputs, taps, windows.sources)
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
         from amdllm.kernels import convolution_triton
 
-        inputs, taps, positions = ctx.saved_tensors
-        return *convolution_triton.gradients(inputs, taps, positions, d_output.contiguous()), None
+        inputs, taps, sources, jumps = ctx.saved_tensors
+        d_inputs, d_taps, d_sums = convolution_triton.gradients(inputs, taps, sources, d_output.contiguous())
+        if jumps is not None:  # Unlike `index_add_`, this sums in a fixed order.
+            lags, readers, read = jumps
+            d_inputs.index_put_((read,), (d_sums[readers] * taps[lags]).to(d_inputs.dtype), accumulate=True)
+        return d_inputs, d_taps, None

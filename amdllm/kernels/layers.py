@@ -17,6 +17,15 @@ def reference_rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor
     return weight * hidden / (hidden.square().mean(-1, keepdim=True) + epsilon).sqrt()
 
 
+def offset_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """RMSNorm that multiplies by 1 + `weight`. In 16 bits, that sum would round most of a small weight away."""
+    return _OffsetNorm.apply(hidden.contiguous(), weight.contiguous(), epsilon)
+
+
+def reference_offset_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return reference_rms_norm(hidden, 1 + weight, epsilon)
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return _Swiglu.apply(gate.contiguous(), up.contiguous())
 
@@ -40,6 +49,19 @@ def _triton() -> Any:
     from amdllm.kernels import layers_triton
 
     return layers_triton
+
+
+class _OffsetNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.epsilon = epsilon
+        ctx.save_for_backward(hidden, weight)
+        return _triton().offset_norm(hidden, weight, epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        d_hidden, d_weight = _triton().offset_norm_gradients(*ctx.saved_tensors, d_output.contiguous(), ctx.epsilon)
+        return d_hidden, d_weight, None
 
 
 class _Swiglu(torch.autograd.Function):

@@ -163,7 +163,8 @@ class ModelSize:
         Unless they are fused, a norm keeps its input once more, in float32, and SwiGLU the gate's activation.
         """
         family = family_of(self.family)
-        norm_input = value_bytes * (1 + (family.offset_norm or family.float_norm)) + (0 if fused else 4)
+        keeps_normed = family.float_norm or (family.offset_norm and not fused)
+        norm_input = value_bytes * (1 + keeps_normed) + (0 if fused else 4)
         count = 2 + family.post_norms + family.expert_norms * bool(self.experts) + bool(self.layer_embedding_width)
         norms = self.hidden * (2 * value_bytes + count * norm_input)
         attention = (

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from amdllm.kernels import layers
@@ -18,12 +17,15 @@ from amdllm.tuned_path.head import as_autocast, transformers_model
 @dataclass(frozen=True)
 class Operations:
     norm: Callable[[Tensor, Tensor, float], Tensor] = layers.rms_norm
+    offset_norm: Callable[[Tensor, Tensor, float], Tensor] = layers.offset_norm
     swiglu: Callable[[Tensor, Tensor], Tensor] = layers.swiglu
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor] = layers.rotary
 
 
 FUSED = Operations()
-WITHOUT_TRITON = Operations(layers.rms_norm, layers.reference_swiglu, layers.reference_rotary)
+WITHOUT_TRITON = Operations(
+    layers.rms_norm, layers.reference_offset_norm, layers.reference_swiglu, layers.reference_rotary
+)
 
 
 def fuse_layers(wrapped: nn.Module, kinds: Collection[str], offset_norm: bool, operations: Operations = FUSED) -> int:
@@ -63,15 +65,10 @@ def _gates_by_silu(mlp: Any) -> bool:
 
 def _norm_forward(operations: Operations, has_offset: bool, norm: Any, plain: Callable, hidden: Tensor) -> Tensor:
     states, weight = as_autocast(hidden), as_autocast(norm.weight)
-    if states.dtype != weight.dtype:
+    if states.dtype != weight.dtype or weight.dim() > 1:
         return plain(hidden)
     epsilon = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
-    if not has_offset:
-        return operations.norm(states, weight, epsilon)
-    # In 16 bits, 1 + weight would round most of a small weight away.
-    normed = operations.norm(states, torch.ones_like(weight), epsilon)
-    with torch.autocast(hidden.device.type, enabled=False):
-        return torch.addcmul(normed, normed, weight)
+    return (operations.offset_norm if has_offset else operations.norm)(states, weight, epsilon)
 
 
 def _gated_norm_forward(operations: Operations, norm: Any, plain: Callable, hidden: Tensor, gate: Tensor) -> Tensor:

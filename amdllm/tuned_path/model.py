@@ -58,7 +58,12 @@ class TunedModel:
         unreadable = dict.fromkeys(MODEL_PARTS, "its sizes cannot be read from its config")
         self._obstacles: Obstacles = self._findings.obstacles | (obstacles_in(self.size) if self.size else unreadable)
         self._obstacles |= obstacles or {}
-        sizes = replace(Sizes.of(config, dtype, device), has_sinks=self._findings.has_sinks, logit_cap=self._logits[1])
+        sizes = replace(
+            Sizes.of(config, dtype, device),
+            has_sinks=self._findings.has_sinks,
+            has_offset_norm=self._findings.offset_norm,
+            logit_cap=self._logits[1],
+        )
         self.chooser = Chooser(sizes, device.type != "cpu")
 
     @property

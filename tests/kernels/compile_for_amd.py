@@ -30,7 +30,8 @@ TYPES = {
     "scales": "*fp32",
     "state": "*fp32",
     "direction": "fp32",
-    "positions": "*i32",
+    "epsilon": "fp32",
+    "sources": "*i32",
     "shares": "*fp32",
 }
 TYPES |= dict.fromkeys(("tokens", "count", "width", "rows", "heads"), "i32")
@@ -61,8 +62,13 @@ def settings_of(module, kernel, dtype, aligned):
     if module is drafts_triton:
         known = {"COUNT": 4 if aligned else 3, "PADDED_COUNT": 4, "MAX_MATCH": module.MAX_MATCH, "BLOCK": module.BLOCK}
         return known, DRAFTS_TYPES | {"width": "i32"}, {"num_warps": module.NUM_WARPS}
+    if "norm" in kernel.__name__:
+        known = module.norm_tile({"bf16": 2048, "fp16": 256, "fp32": 64}[dtype] if aligned else 5376)
+        return known | {"TILES": module.NORM_TILES}, TYPES, {"num_warps": known["num_warps"]}
     known = {"BLOCK": module.BLOCK} | layers_triton.rotary_tile(128 if aligned else 80)
-    known |= {"CAP": 30.0 * aligned} | ({"TAPS": 4, "ROWS": module.ROWS} if module is convolution_triton else {})
+    known |= {"CAP": 30.0 * aligned}
+    if module is convolution_triton:
+        known |= {"TAPS": 4, "ROWS": module.ROWS, "TILES": module.TILES}
     return known, TYPES, {"num_warps": module.NUM_WARPS}
 
 

@@ -22,6 +22,16 @@ def test_a_sequence_is_convolved_with_its_own_prefix_and_nothing_else():
     torch.testing.assert_close(gated_delta.convolve(gated_delta.plain_convolution, inputs, weight, SHARED), expected)
 
 
+def test_the_fused_convolutions_gradients_reach_a_prefix_from_each_of_its_sequences(device):
+    packing = Packing.with_prefixes([1, 40, 300, 2, 1, 30, 9], [None, None, 1, 1, 0, 1, None], device)
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((383, 72), (72, 4))]
+    losses = (
+        gated_delta.convolve(each, *inputs, packing).square().sum()
+        for each in (gated_delta.fused_convolution, gated_delta.plain_convolution)
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses), rtol=1e-4, atol=1e-3)
+
+
 def test_a_sequence_starts_from_its_own_prefixs_state():
     inputs, rule = rule_inputs(15, STATE, torch.float32, CPU), gated_delta.reference_rule
     expected = from_copies(lambda tokens: rule([each[tokens] for each in inputs], (len(tokens),), None)[0])
