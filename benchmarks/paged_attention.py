@@ -55,7 +55,7 @@ class Case:
         table = torch.randperm(requests * columns).int().view(requests, columns)
         table[:, : shared // PAGE] = table[torch.arange(requests) // GROUP * GROUP, : shared // PAGE]
         starts = torch.arange(requests + 1).int() * queries
-        self.batch = PagedBatch(starts, torch.tensor(lengths).int(), table, requests * queries, queries)
+        self.batch = PagedBatch(starts, torch.tensor(lengths).int(), table, requests * queries, queries, shared)
         self.queries = torch.randn(requests * queries, HEADS, HEAD_SIZE, dtype=dtype)
         self.keys, self.values = torch.randn(2, requests * columns, PAGE, KV_HEADS, HEAD_SIZE, dtype=dtype)
         self.longest, self.shares = max(lengths), bool(shared)

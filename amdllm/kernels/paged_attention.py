@@ -44,8 +44,10 @@ def default_tile(head_size: int, value_bytes: int = 2, is_instinct: bool = bool(
     """Instinct's tile is chosen to fit gfx942's LDS and registers, and NVIDIA's by timing on an H200."""
     key_bytes = head_size * value_bytes
     side = 64 if key_bytes <= 256 else 32 if key_bytes <= 512 else 16
-    keys, programs, warps = (min(side, 32), 1024, 4) if is_instinct else (NVIDIA_TILE_BYTES // key_bytes, 528, 2)
-    return AttentionTile(keys=keys, max_rows=side, programs=programs, min_span=256, num_warps=warps, num_stages=2)
+    if is_instinct:
+        return AttentionTile(min(side, 32), max_rows=side, programs=1024, min_span=256, num_warps=4, num_stages=2)
+    keys = NVIDIA_TILE_BYTES // key_bytes
+    return AttentionTile(keys, max_rows=side, programs=528, min_span=128, num_warps=2, num_stages=3)
 
 
 class PagedBatch(NamedTuple):
@@ -59,6 +61,7 @@ class PagedBatch(NamedTuple):
     table: Tensor  # vLLM's block table, [requests, pages]. A page is one of its KV blocks.
     tokens: int
     max_queries: int
+    prompt_tokens: float = math.inf  # A prompt's likely length. It only decides whether to look for shared pages.
 
 
 class Spans(NamedTuple):
@@ -89,8 +92,10 @@ class Schedule(NamedTuple):
 
         _, page_size, kv_heads, _ = cache
         requests, queries = len(batch.lengths), 1 << (batch.max_queries - 1).bit_length()
-        bundle_size = 1 if window else max(tile.max_rows // (queries * heads // kv_heads), 1)
         wave = max(tile.programs // kv_heads, 1)
+        # Shared prompts take a launch of their own, which costs more than it saves unless they can fill the GPU.
+        shares = not window and requests * batch.prompt_tokens >= wave * MIN_SHARED_TOKENS
+        bundle_size = max(tile.max_rows // (queries * heads // kv_heads), 1) if shares else 1
         launches, slot_bounds = kernels.cut_into_spans(batch, page_size, bundle_size, wave, tile, window)
         # Shared prefixes have one span a bundle and at most a wave more. Each member needs a slot for each span.
         slots = len(launches[0].records) + (requests + wave * bundle_size if bundle_size > 1 else 0)
@@ -108,8 +113,8 @@ def paged_attention(
     from amdllm.kernels import paged_attention_triton as kernels
 
     _, heads, head_size = queries.shape
-    partials = queries.new_empty(schedule.slots, schedule.queries, heads, head_size, dtype=torch.float32)
-    log_sums = partials.new_empty(partials.shape[:-1])
+    partials = queries.new_empty(schedule.slots, schedule.queries, heads, head_size)
+    log_sums = partials.new_empty(partials.shape[:-1], dtype=torch.float32)
     split_keys = keys if keys.dim() == 5 else keys.unsqueeze(3)
     for spans in schedule.launches:
         kernels.attend(queries, split_keys, values, partials, log_sums, schedule, spans, scale)
@@ -150,4 +155,4 @@ def example_batch(
     table = (is_used.flatten().cumsum(0).view_as(is_used) * is_used % pages).int()
     table[:, :shared] = table[torch.arange(requests) // siblings * siblings, :shared]
     starts = torch.arange(requests + 1).int() * queries
-    return PagedBatch(starts.to(device), lengths.to(device), table.to(device), requests * queries, queries)
+    return PagedBatch(starts.to(device), lengths.to(device), table.to(device), requests * queries, queries, prompt)

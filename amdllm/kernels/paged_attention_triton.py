@@ -13,7 +13,7 @@ MIN_ROWS = 16  # Of a matrix instruction.
 MAX_SHARED_KEYS = 64  # A shared span has more rows, whose scores need the registers.
 # A tile with more outputs and scores than this does not fit in the registers of two warps, and so gets four.
 SMALL_TILE_VALUES, LARGE_TILE_WARPS = 6144, 4
-MERGED_AT_ONCE, MERGE_WARPS = 8, 1
+MERGED_SLOTS, MERGED_HEADS, MERGE_WARPS = 8, 4, 2  # For each step of a program of the merge.
 UNSEEN = tl.constexpr(-1e30)  # With -inf, a row that sees no key of a span would become NaN.
 
 
@@ -52,9 +52,10 @@ def merge(partials: Tensor, log_sums: Tensor, schedule: Schedule, outputs: Tenso
     _, queries, heads, head_size = partials.shape
     if not outputs.is_contiguous():
         raise ValueError("The outputs must be contiguous.")
-    merge_kernel[(heads, queries, len(schedule.batch.lengths))](
+    at_once = math.gcd(heads, MERGED_HEADS)
+    merge_kernel[(heads // at_once, queries, len(schedule.batch.lengths))](
         partials, log_sums, schedule.batch.query_starts, schedule.slot_bounds, outputs,
-        HEADS=heads, HEAD_SIZE=head_size, QUERIES=queries, SLOTS=MERGED_AT_ONCE, num_warps=MERGE_WARPS,
+        HEADS=heads, HEAD_SIZE=head_size, QUERIES=queries, SLOTS=MERGED_SLOTS, AT_ONCE=at_once, num_warps=MERGE_WARPS,
     )  # fmt: skip
 
 
@@ -110,32 +111,39 @@ def attend_kernel(
 
     result_slot = tl.load(slot_bounds + request, is_query, 0) + tl.load(record + 3)
     row = (result_slot.to(tl.int64) * QUERIES + number) * (KV_HEADS * GROUPED) + head
-    tl.store(partials + row[:, None] * HEAD_SIZE + columns[None, :], output / total[:, None], mask=is_query[:, None])
+    output = (output * (1 / total)[:, None]).to(query.dtype)
+    tl.store(partials + row[:, None] * HEAD_SIZE + columns[None, :], output, mask=is_query[:, None])
     tl.store(log_sums + row, top + tl.log2(total), mask=is_query)
 
 
 @triton.jit
 def merge_kernel(
     partials: tl.tensor, log_sums: tl.tensor, query_starts: tl.tensor, slot_bounds: tl.tensor, outputs: tl.tensor,
-    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, QUERIES: tl.constexpr, SLOTS: tl.constexpr,
+    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, QUERIES: tl.constexpr, SLOTS: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, number, request, columns = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.arange(0, HEAD_SIZE)
+    number, request = tl.program_id(1), tl.program_id(2)
+    heads, columns = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE), tl.arange(0, HEAD_SIZE)[None, :]
     token, next_token = tl.load(query_starts + request) + number, tl.load(query_starts + request + 1)
     start, end = tl.load(slot_bounds + request), tl.load(slot_bounds + request + 1)
     if token >= next_token:
         return
-    top, total = tl.full((), UNSEEN, tl.float32), tl.zeros((), tl.float32)
-    output = tl.zeros((HEAD_SIZE,), tl.float32)
+    top, total = tl.full((AT_ONCE,), UNSEEN, tl.float32), tl.zeros((AT_ONCE,), tl.float32)
+    output = tl.zeros((AT_ONCE, HEAD_SIZE), tl.float32)
     for first in range(start, end, SLOTS):
-        slots = first + tl.arange(0, SLOTS)
-        rows = (slots.to(tl.int64) * QUERIES + number) * HEADS + head
-        log_sum = tl.load(log_sums + rows, mask=slots < end, other=-float("inf"))
-        partial = tl.load(
-            partials + rows[:, None] * HEAD_SIZE + columns[None, :], mask=(slots < end)[:, None], other=0.0
-        )
-        new_top = tl.maximum(top, tl.max(log_sum))
-        weights, decay = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
-        top, total = new_top, total * decay + tl.sum(weights)
-        output = output * decay + tl.sum(partial * weights[:, None], 0)
-    output /= tl.maximum(total, 1.0)  # The largest weight is 1, except for a request that pads, which has no span.
-    tl.store(outputs + (token * HEADS + head) * HEAD_SIZE + columns, output.to(outputs.dtype.element_ty))
+        loaded = ()  # type: tuple
+        for slot in tl.static_range(SLOTS):  # All loads come first, or each would wait for the one before.
+            at = tl.full((AT_ONCE,), first + slot, tl.int64)
+            rows, is_used = (at * QUERIES + number) * HEADS + heads, at < end
+            partial = tl.load(partials + rows[:, None] * HEAD_SIZE + columns, mask=is_used[:, None], other=0.0)
+            loaded += ((tl.load(log_sums + rows, mask=is_used, other=-float("inf")), partial),)
+        new_top = top
+        for slot in tl.static_range(SLOTS):
+            new_top = tl.maximum(new_top, loaded[slot][0])
+        decay = tl.exp2(top - new_top)
+        top, total, output = new_top, total * decay, output * decay[:, None]
+        for slot in tl.static_range(SLOTS):
+            weight = tl.exp2(loaded[slot][0] - top)
+            total, output = total + weight, output + loaded[slot][1].to(tl.float32) * weight[:, None]
+    # The largest weight is 1, except for a request that pads, which has no span.
+    output = (output / tl.maximum(total, 1.0)[:, None]).to(outputs.dtype.element_ty)
+    tl.store(outputs + (token * HEADS + heads)[:, None] * HEAD_SIZE + columns, output)

@@ -101,13 +101,14 @@ def test_each_tile_is_checked_once_and_a_wrong_one_is_not_used(choose_again, mon
     from amdllm.rl.fast.decoding import attention
 
     def spoil_the_smallest_tile(*arguments):
-        checked[tile := arguments[3].tile] += 1
+        checked[tile := arguments[3].tile, arguments[3].batch.prompt_tokens] += 1
         return paged_attention(*arguments) * (2 if tile.keys == 16 else 1)
 
     checked, paged_attention = Counter(), attention.paged_attention
     monkeypatch.setattr(attention, "paged_attention", spoil_the_smallest_tile)
     choices, notices = choose_again({TUNED: 1, "amdllm": 2, BACK_END: 3})
-    assert choices == ["amdllm", TUNED, TUNED] and list(checked.values()) == [1, 1, 1]
+    assert choices == ["amdllm", TUNED, TUNED] and set(checked.values()) == {1}
+    assert len({tile for tile, _ in checked}) == 3
     assert len(notices) == 1 and f"({TUNED}) failed its check" in notices[0]
 
 

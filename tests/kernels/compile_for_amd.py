@@ -39,7 +39,7 @@ EXPERTS_TYPES = dict.fromkeys(("slots", "tokens", "bounds"), "*i32")
 DRAFTS_TYPES = dict.fromkeys(("tokens", "lengths"), "*i32") | dict.fromkeys(("sources", "sizes", "drafts"), "*i64")
 SCHEDULE = ("query_starts", "lengths", "table", "records", "own_records", "shared_records", "members", "slot_bounds")
 ATTENTION_TYPES = dict.fromkeys((*SCHEDULE, "last_pages", "depths", "prefixes"), "*i32")
-ATTENTION_TYPES |= {"partials": "*fp32", "log_sums": "*fp32", "scale": "fp32"}
+ATTENTION_TYPES |= {"log_sums": "*fp32", "scale": "fp32"}
 ATTENTION_TYPES |= dict.fromkeys(("table_stride", "wave", "min_span"), "i32")
 SAMPLING_TYPES = dict.fromkeys(("row_starts", "input_ids", "prompt_lengths", "counts", "rejected", "row_ids"), "*i32")
 SAMPLING_TYPES |= dict.fromkeys(("row_tokens", "positions", "slots", "seeds", "tokens"), "*i64")
@@ -78,7 +78,8 @@ def attention_settings(kernel, dtype, aligned):
     width = 4 if dtype == "fp32" else 2
     tile, module, run = default_tile(size, width, is_instinct=True), paged_attention_triton, 16 // width
     known = {"HEADS": 28, "KV_HEADS": 4, "GROUPED": 7, "HEAD_SIZE": size, "PAGE": 16, "QUERY_STRIDE": 36 * size}
-    known |= {"KEYS": tile.keys, "ROWS": tile.max_rows, "SLOTS": module.MERGED_AT_ONCE, "QUERIES": 4}
+    known |= {"KEYS": tile.keys, "ROWS": tile.max_rows, "QUERIES": 4}
+    known |= {"SLOTS": module.MERGED_SLOTS, "AT_ONCE": module.MERGED_HEADS}
     if aligned:  # The layout of ROCM_ATTN, with a shared prompt.
         known |= {"KEY_STRIDES": (64 * size, run, 16 * size, 16 * run), "VALUE_STRIDES": (64 * size, 1, 16 * size, 16)}
         known |= {"KEY_RUN": run, "BUNDLE": 2, "WINDOW": 0}

@@ -108,10 +108,16 @@ def test_each_group_reads_its_prompt_once_under_a_common_system_prompt(device):
     assert sum(span_lengths(batch_of(groups, device), SMALL._replace(max_rows=64))) == 3 * 1024 + 24 * 100
 
 
+@pytest.mark.parametrize(("prompt_tokens", "reads"), [(512, 1), (511, 8)])
+def test_prompts_are_shared_only_if_they_are_likely_to_fill_the_gpu(prompt_tokens, reads, device):
+    batch = batch_of([(512 + 20, 1, ("prompt", 512))] * 8, device)._replace(prompt_tokens=prompt_tokens)
+    assert sum(span_lengths(batch)) == reads * 512 + 8 * 20
+
+
 def test_a_heavy_tail_is_cut_into_even_spans(device):
     lengths = [16000, *[250] * 63]
     spans = span_lengths(batch_of([(length, 4) for length in lengths], device), default_tile(64))
-    assert (sum(spans), max(spans)) == (sum(lengths), 256)
+    assert (sum(spans), max(spans)) == (sum(lengths), 128)
 
 
 @pytest.mark.parametrize(("requests", "waves"), [(1, 1), (5, 1), (10, 1), (11, 2), (16, 2), (40, 4)])

@@ -25,7 +25,7 @@ from amdllm.kernels.paged_attention import AttentionTile, default_tile
 from amdllm.tuning.attention.backend import start_compiler
 from amdllm.tuning.attention.plan import AttentionKernel, AttentionShape, Load
 from tests.support.made_up_timings import stack
-shape, load = AttentionShape(14, 2, 128), Load(512, 2048, 8)
+shape, load = AttentionShape(14, 2, 128), Load(2048, 2048, 8)
 compiler = start_compiler(AttentionKernel(shape, "bfloat16", "ROCM_ATTN", load, 9216))
 tuned, too_large = AttentionTile(32, 32, 608, 128, 4, 2, 2, 32, 2), AttentionTile(128, 128, 608, 128, 2, 2, 4)
 for config in (default_tile(128, is_instinct=True).as_config(), too_large.as_config() | {"QUERIES": 8}):

@@ -5,6 +5,7 @@ timed on that cache, for each number of queries and a few batch sizes. A tile fr
 with the winner.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -118,7 +119,7 @@ class AlikeLayers:
         metadata: Any, output: Tensor, output_scale: Tensor | None = None, **more: Any,
     ) -> Tensor:  # fmt: skip
         if metadata is not None and output_scale is None and (tile := self._chosen_tile(metadata)):
-            return self._attend(tile, layer, query, key, value, cache, metadata, output)
+            return self._attend(tile, self._decoding.prompt_tokens, layer, query, key, value, cache, metadata, output)
         return fall_back(layer, query, key, value, cache, metadata, output, output_scale, **more)
 
     def choose(self, chooser: Chooser, tuned: TileTable, max_requests: int, max_length: int) -> None:
@@ -165,14 +166,14 @@ class AlikeLayers:
         return choice.tile if choice else None
 
     def _attend(
-        self, tile: AttentionTile, layer: Any, query: Tensor, _key: Tensor, _value: Tensor, cache: Tensor,
-        metadata: Any, output: Tensor,
+        self, tile: AttentionTile, prompt_tokens: float, layer: Any, query: Tensor, _key: Tensor, _value: Tensor,
+        cache: Tensor, metadata: Any, output: Tensor,
     ) -> Tensor:  # fmt: skip
         keys, values = self._view(layer.impl, cache)
         if not self._scheduled or self._scheduled[0] is not metadata:
             batch = PagedBatch(
                 metadata.query_start_loc, metadata.seq_lens, metadata.block_table, metadata.num_actual_tokens,
-                metadata.max_query_len,
+                metadata.max_query_len, prompt_tokens,
             )  # fmt: skip
             self._scheduled = metadata, Schedule.of(batch, query.shape[1], values.shape, tile, self._window)
         return paged_attention(query, keys, values, self._scheduled[1], layer.impl.scale, output)
@@ -189,7 +190,7 @@ class AlikeLayers:
         def attend() -> None:
             self._scheduled = None
             for layer in self.layers:
-                call = partial(self._attend, tile) if tile else ATTEND.get(layer.impl)
+                call = partial(self._attend, tile, batch.prompt_tokens) if tile else ATTEND.get(layer.impl)
                 call(layer, *inputs[:3], layer.kv_cache, *inputs[3:])
 
         return as_graph(attend, batch.table.device)
@@ -203,8 +204,10 @@ class AlikeLayers:
                 each.copy_(random(2, *each.shape)[int(each is used[0])])
             query, key, value, metadata, output = self._inputs(batch, random)
             expected = ATTEND.get(layer.impl)(layer, query, key, value, layer.kv_cache, metadata, output).clone()
-            found = self._attend(tile, layer, query, key, value, layer.kv_cache, metadata, output.zero_())
-            require_close(found.half() if found.dtype == torch.float32 else found, expected)  # vLLM's may use TF32.
+            for prompt_tokens in (0, math.inf):  # Without the launch for shared prompts, and with it.
+                self._scheduled, inputs = None, (query, key, value, layer.kv_cache, metadata, output.zero_())
+                found = self._attend(tile, prompt_tokens, layer, *inputs)
+                require_close(found.half() if found.dtype == torch.float32 else found, expected)  # vLLM may use TF32.
         finally:
             for each in used:
                 each.zero_()
