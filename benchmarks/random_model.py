@@ -50,7 +50,7 @@ ARCHITECTURES = {
 }  # fmt: skip
 # Qwen3.5 is published with a vision tower, and verl packs batches only for that form. This one has a single layer.
 TOWER = {"depth": 1, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2048}
-LOGIT_DEVIATION = 3.0
+LOGIT_DEVIATION, MIN_LOG_DECAY = 3.0, -3.0
 EXPERT_GAIN = 3  # With much more, rounding alone changes the routing, and then the output.
 
 
@@ -73,6 +73,9 @@ def write_random_model(folder: Path, architecture: str, tokenizer_name: str, lay
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # One core draws 1.5B weights in two minutes.
         model = generator_class(config).from_config(config, dtype=torch.bfloat16).cpu()
     torch.cuda.empty_cache()
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # transformers takes the logarithm of a draw that in bfloat16 may be 0.
+            weight.data.clamp_(min=MIN_LOG_DECAY)
     if config.model_type == "granitemoe":
         _make_experts_matter(model)
     model.save_pretrained(folder)

@@ -1,6 +1,7 @@
 """Start one arm by its own command, and time its steps from outside."""
 
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -134,6 +135,8 @@ def _logged_steps(
 
 
 def _step(number: int, ended_s: float, metrics: dict, trace: MemoryTrace | None, pace: Pace) -> Step:
+    if (norm := metrics["actor/grad_norm"]) is None or not math.isfinite(norm):  # verl logs NaN as null.
+        raise SystemExit(f"The gradient of step {number} is not finite, so verl has skipped the optimizer's step.")
     phases = {name: metrics[key] for name in PHASES if (key := f"timing_s/{name}") in metrics}
     tokens, reward = int(metrics["perf/total_num_tokens"]), metrics["critic/score/mean"]
     mfu, peak_gib = (metrics.get("perf/mfu/actor"), trace.peak_gib) if trace else (None, None)
