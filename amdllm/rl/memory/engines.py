@@ -10,6 +10,7 @@ from amdllm.core.planning.resources import Resources
 from amdllm.models.plan import length_key
 from amdllm.models.size import ModelSize
 from amdllm.rl.memory.estimate import (
+    BLOCK_PADDING,
     CACHE,
     OPTIONS,
     REWARD_MODEL_SHARE,
@@ -23,6 +24,7 @@ from amdllm.rl.memory.estimate import (
     rollout_bytes,
 )
 from amdllm.rl.memory.search import AIMS, EFFICIENT_TOKENS, Changes, changed
+from amdllm.rl.planning import parallel
 from amdllm.rl.planning.batches import divisors
 from amdllm.rl.planning.decoding import SPECULATIVE
 from amdllm.rl.planning.lengths import BUDGET
@@ -35,7 +37,10 @@ SHARE_MARGIN = 1.15
 MAX_RESIDENT_SHARE = 0.3
 MAX_SLEEPING_SHARE = 0.7  # The most that verl's tuning guide advises.
 # The engine options with which the estimate still holds.
-KNOWN_OPTIONS = {"distributed_executor_backend", "disable_custom_all_reduce", "scheduler_cls", "worker_cls"}
+KNOWN_OPTIONS = {
+    "attention_backend", "disable_custom_all_reduce", "distributed_executor_backend", "gdn_prefill_backend",
+    "language_model_only", "logits_processors", "scheduler_cls", "worker_cls",
+}  # fmt: skip
 # The reward model
 TP = f"{REWARD_MODEL}.rollout.tensor_model_parallel_size"
 MAX_WEIGHTS = 0.25  # Of a GPU. More copies score faster than a split one.
@@ -79,26 +84,30 @@ def sufficient_share(draft: Draft, load: Load) -> float:
     """The share of a GPU in which vLLM holds all of a step's responses at their limit, or 1 if that is not known."""
     if not _knows_the_steps_cache(draft, load):
         return 1.0
-    needed = SHARE_MARGIN * rollout_bytes(load, draft.__getitem__, _cached_tokens(draft))
+    needed = SHARE_MARGIN * rollout_bytes(load, draft.__getitem__, _cached_tokens(draft, load.sizes[ACTOR]))
     return math.ceil(20 * needed / load.gpu_bytes) / 20
 
 
 def _knows_the_steps_cache(draft: Draft, load: Load) -> bool:
-    return has_quick_sync_steps(draft) and _has_known_cache(load)
+    return has_quick_sync_steps(draft) and _has_known_cache(draft, load)
 
 
-def _has_known_cache(load: Load) -> bool:
-    """vLLM also sets memory aside for a vision tower and for recurrent states, by rules of its own."""
+def _has_known_cache(draft: Draft, load: Load) -> bool:
+    """vLLM also sets memory aside for a vision tower and for the states of cached prefixes, by rules of its own."""
     size = load.sizes[ACTOR]
-    return size.is_tested and not (size.tower or size.delta)
+    has_tower = size.tower and not draft[f"{OPTIONS}.language_model_only"]
+    return size.is_tested and not (has_tower or (size.delta and draft[f"{ROLLOUT}.enable_prefix_caching"]))
 
 
-def _cached_tokens(draft: Draft) -> int:
+def _cached_tokens(draft: Draft, size: ModelSize) -> int:
     """A server's KV cache tokens with every response at its limit. With prefix caching it holds each prompt once."""
     samples = samples_per_server(draft)
     prompts = min(samples, draft["data.train_batch_size"]) if draft[f"{ROLLOUT}.enable_prefix_caching"] else samples
     batches = draft[f"{FILTER}.max_inflight_gen_batches"] if draft[f"{FILTER}.enable"] else 1
     tokens = prompts * draft[length_key(draft, "prompt")] + samples * draft[length_key(draft, "response")]
+    if size.delta:  # A sequence's states take blocks of the cache too, and its last block may be nearly empty.
+        block = BLOCK_PADDING * size.state_tokens(draft[parallel.TP], bytes_of(draft[f"{ROLLOUT}.dtype"]))
+        tokens += math.ceil(samples * block * size.layers / max(size.attention_layers, 1))
     return tokens * (batches or 1)
 
 
@@ -118,7 +127,7 @@ def _is_estimated_well(draft: Draft, load: Load) -> bool:
     is_colocated = draft["trainer.v1.trainer_mode"] != "separate_async"
     known = KNOWN_OPTIONS | (set() if draft.is_given(SPECULATIVE) else {"speculative_config"})
     known |= {"moe_backend"} if draft[MOE_BACKEND] == "triton" else set()  # `tuning_run` sets it.
-    if has_more or not (_has_known_cache(load) and is_colocated and set(draft[OPTIONS] or ()) <= known):
+    if has_more or not (_has_known_cache(draft, load) and is_colocated and set(draft[OPTIONS] or ()) <= known):
         return False
     tokens, value_bytes = draft[f"{ROLLOUT}.max_num_batched_tokens"], bytes_of(draft[f"{ROLLOUT}.dtype"])
     return (

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import pytest
 
-from amdllm.rl.memory.estimate import CACHE
+from amdllm.rl.memory.estimate import CACHE, OPTIONS
 from amdllm.rl.planning.lengths import DERIVED_BUDGETS
 from tests.support.inputs import described_model
 from tests.support.plans import OFFLINE, fixes, node, plan, spelt_out
@@ -229,6 +229,19 @@ def test_a_hybrids_cache_has_a_block_for_each_sequence():
         "recurrent states"
         in planned("data.max_response_length=512 rollout.gpu_memory_utilization=0.5", *argv).problems[0].message
     )
+
+
+def test_a_text_only_hybrids_share_rises_until_the_states_of_a_steps_responses_fit():
+    argv = "data.max_prompt_length=256 data.max_response_length=256 data.train_batch_size=640"
+    argv += f" actor.ppo_mini_batch_size=64 rollout.tensor_model_parallel_size=1 model={described_model('Qwen3.5-27B')}"
+    with_tower, text_only = (
+        planned(argv, f"+{OPTIONS}.language_model_only={value}", platform="mi355x").memory.phases["generate"][
+            "kv_cache"
+        ]
+        for value in (False, True)
+    )
+    states, keys_and_values = 48 * 2 * 48 * 128 * 128, 512 * 16 * 2 * 2 * 4 * 256
+    assert with_tower < 640 * (4 / 3 * states + keys_and_values) * 1.2 < text_only
 
 
 def test_a_cache_that_would_stay_empty_is_given_up_before_the_reference_is_offloaded():

@@ -129,7 +129,14 @@ def test_a_gpu_gets_an_agent_worker_for_every_two_cores(argv, agents):
     assert planned.config.actor_rollout_ref.rollout.agent.num_workers == agents
 
 
-@pytest.mark.parametrize("argv", ["", "+rollout.engine_kwargs.vllm.moe_backend=triton"])
+@pytest.mark.parametrize(
+    "argv",
+    [
+        "",
+        "+rollout.engine_kwargs.vllm.moe_backend=triton",
+        "+rollout.engine_kwargs.vllm.attention_backend=TRITON_ATTN",
+    ],
+)
 def test_vllm_is_told_the_cache_of_the_estimate_and_does_not_wait(argv):
     planned = plan(*BASE, *spelt_out(argv))
     (cache,) = (derived.value for derived in planned.derived if derived.key == CACHE)
