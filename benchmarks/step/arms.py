@@ -68,7 +68,7 @@ def _memory(setting: Setting, workload: Workload) -> StockMemory:
     if workload.architecture == "qwen-1.5b":
         return StockMemory(38, 6, 4.2e6)
     if workload.architecture == "qwen3.5-2b":
-        return StockMemory(45, 7, 5.2e6)  # Scaled from the 1.5B's, and not yet compared with a run's peak.
+        return StockMemory(45, 7, 4.2e6)
     billions = 0.622 * (1 + setting.expert_layers)  # The two embeddings together are as large as a layer.
     return StockMemory(20 * billions + 9, 2 * billions + 3, 1e6 + 0.25e6 * setting.expert_layers)
 

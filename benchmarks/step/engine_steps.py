@@ -14,6 +14,7 @@ import pyarrow.parquet
 import torch
 from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
+from torch.profiler import ProfilerActivity
 from verl.trainer.ppo.utils import need_reference_policy
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_name, get_torch_device, set_expandable_segments
@@ -84,11 +85,11 @@ def register_engines(is_ours: bool) -> None:
 
 
 def write_profile(trainer: Trainer, batch: TensorDict, file: Path) -> None:
-    with torch.profiler.profile() as profile:
+    """On a GPU it has only the kernels, since summing the host's events too takes minutes."""
+    activity, order = (ProfilerActivity.CPU, "cpu") if ON_CPU else (ProfilerActivity.CUDA, "device")
+    with torch.profiler.profile(activities=[activity]) as profile:
         trainer.step(batch)
-    sort_keys = ["self_cpu_time_total"] if ON_CPU else ["self_device_time_total", "self_cpu_time_total"]
-    events = profile.key_averages()
-    file.write_text("\n".join(events.table(order, PROFILE_ROWS, max_name_column_width=90) for order in sort_keys))
+    file.write_text(profile.key_averages().table(f"self_{order}_time_total", PROFILE_ROWS, max_name_column_width=90))
 
 
 def run(job: dict) -> None:
