@@ -78,7 +78,7 @@ class Case:
 
         shape = (MIN_LAUNCH_GRID_SIZE_2D // KV_HEADS, HEADS, NUM_PAR_SOFTMAX_SEGMENTS)
         output, segments = torch.empty_like(self.queries), (torch.empty(*shape, HEAD_SIZE), *torch.empty(2, *shape))
-        starts, lengths, table, _, queries = self.batch
+        starts, lengths, table, _, queries, _ = self.batch
 
         def attend() -> Tensor:
             unified_attention(
@@ -93,7 +93,7 @@ class Case:
         """With its schedule made beforehand, as vLLM does."""
         from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-        starts, lengths, table, _, queries = self.batch
+        starts, lengths, table, _, queries, _ = self.batch
         schedule = get_scheduler_metadata(
             len(lengths), queries, self.longest, HEADS, KV_HEADS, HEAD_SIZE, lengths,
             cu_seqlens_q=starts, page_size=PAGE, causal=True,

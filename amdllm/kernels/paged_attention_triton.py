@@ -97,9 +97,10 @@ def attend_kernel(
         # Unused slots may hold NaN. The last key stands in for them, unless that would break up a run of slots.
         slot = at % PAGE if VALUE_STRIDES[1] == 1 else tl.minimum(at, end - 1) % PAGE
         key = tl.load(keys + (page * KEY_STRIDES[0] + slot * KEY_STRIDES[1])[:, None] + key_columns[None, :])
-        # One unsigned comparison tests both ends. The masks of two would spill Instinct's scalar registers.
-        is_seen = (newest[:, None] - at[None, :]).to(tl.uint32) < visible[:, None]
-        scores = tl.where(is_seen, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, UNSEEN)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if WINDOW > 0 or first + KEYS + QUERIES > end:  # Otherwise every query sees all of these keys.
+            # One unsigned comparison tests both ends. The masks of two would spill Instinct's scalar registers.
+            scores = tl.where((newest[:, None] - at[None, :]).to(tl.uint32) < visible[:, None], scores, UNSEEN)
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * decay + tl.sum(weights, 1)

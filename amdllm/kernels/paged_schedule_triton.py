@@ -8,9 +8,9 @@ from amdllm.kernels.paged_attention import MIN_SHARED_TOKENS, AttentionTile, Pag
 
 MIN_BLOCK, NUM_WARPS = 1024, 4  # One compiled kernel serves every batch of up to this many requests.
 RECORD = tl.constexpr(4)
-# The budget of spans, before it is rounded up to whole waves: 3 for every two requests' own tokens, and 2 for every two
+# The budget of spans, before it is rounded up to whole waves: 5 for every two requests' own tokens, and 2 for every two
 # bundles' shared prefixes. Responses differ more in length than prompts do, and so need more splitting.
-OWN_SPANS, SHARED_SPANS = tl.constexpr(3), tl.constexpr(2)
+OWN_SPANS, SHARED_SPANS = tl.constexpr(5), tl.constexpr(2)
 
 
 def cut_into_spans(

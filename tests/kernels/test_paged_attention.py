@@ -120,7 +120,7 @@ def test_a_heavy_tail_is_cut_into_even_spans(device):
     assert (sum(spans), max(spans)) == (sum(lengths), 128)
 
 
-@pytest.mark.parametrize(("requests", "waves"), [(1, 1), (5, 1), (10, 1), (11, 2), (16, 2), (40, 4)])
+@pytest.mark.parametrize(("requests", "waves"), [(1, 1), (6, 1), (7, 2), (12, 2), (16, 3), (40, 7)])
 def test_the_spans_nearly_fill_whole_waves_and_never_begin_another(requests, waves, device):
     random, wave = Random(requests), SMALL.programs // KV_HEADS
     lengths = [1500 + int(random.lognormvariate(7, 0.8)) for _ in range(requests)]
