@@ -28,6 +28,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from amdllm.core.processes import ending_descendants
 from amdllm.rl.fast.decoding.settings import PARTS, WORKER, Decoding, speculative_config
 from amdllm.rl.planning.speed import GRAPH_SIZES, OWN_SCHEDULER
 from benchmarks.random_model import ARCHITECTURES
@@ -131,19 +132,20 @@ def serve_arm(given: argparse.Namespace, arm: str, requests: list[Request], pare
             }
             result |= {name: round(share, 3) for name, share in shares.items()}
         parent.send(result | {"tokens": tokens, "hardware": torch.cuda.get_device_name(), "vllm": version("vllm")})
-        parent.recv()  # Ending would disturb the next arm's timing.
+        parent.recv()  # It waits to be killed, since ending would disturb the next arm's timing.
 
 
+@ending_descendants()
 def measure(given: argparse.Namespace, arms: list[str], requests: list[Request]) -> dict[str, dict]:
     """An arm that fails is left out."""
-    context, children, results = get_context("spawn"), {}, {}
+    context, pipes, results = get_context("spawn"), {}, {}
     for arm in arms:
         ours, theirs = context.Pipe()
-        (process := context.Process(target=serve_arm, args=(given, arm, requests, theirs))).start()
+        context.Process(target=serve_arm, args=(given, arm, requests, theirs)).start()
         theirs.close()
-        children[arm] = process, ours
+        pipes[arm] = ours
     for is_timed in (False, True):
-        for arm, (_, pipe) in children.items():
+        for arm, pipe in pipes.items():
             try:
                 if is_timed:
                     pipe.send(None)
@@ -152,10 +154,6 @@ def measure(given: argparse.Namespace, arms: list[str], requests: list[Request])
                 print(json.dumps({"arm": arm} | (results[arm] if is_timed else pipe.recv())), flush=True)
             except (EOFError, OSError):
                 print(f"{arm} has failed.", flush=True)
-    for arm, (process, pipe) in children.items():
-        if arm in results:
-            pipe.send(None)
-        process.join()
     return results
 
 

@@ -4,8 +4,9 @@
 
 Both train on the same batches of GSM8K's solutions, with float32 weights, bfloat16 on a GPU, and no gradient
 checkpointing. The first losses should be close: TRL also trains on the line break after a response. A step is timed by
-the Trainer's callbacks on both sides, with the loading of its batch, after two that warm up. The ratio is to TRL's
-fastest arm. Without flash-attn, TRL gets step/stand_ins/ for `padding_free`.
+the Trainer's callbacks on both sides, with the loading of its batch, after two that warm up. The median counts,
+since a kernel may compile late. The ratio is to TRL's fastest arm. Without flash-attn, TRL gets step/stand_ins/ for
+`padding_free`.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import torch
 from transformers import AutoTokenizer, TrainerCallback
@@ -102,7 +103,7 @@ def measure(given: argparse.Namespace, arm: str, folder: Path) -> dict:
             steps = logged_steps(folder / arm / "metrics.jsonl")
     if trace:
         trace.wait_for_release()
-    step_s = fmean(step["timing_s/step"] for step in steps[WARM_UP:])
+    step_s = median(step["timing_s/step"] for step in steps[WARM_UP:])
     return {"step_s": step_s, "first_loss": steps[0]["train/loss"], "peak_gib": trace and trace.peak_gib}
 
 
