@@ -5,9 +5,9 @@ neighbouring length is tried for a few steps now and then, and less often while 
 """
 
 from collections import Counter, deque
-from collections.abc import Mapping
-from itertools import accumulate, takewhile
-from operator import mul
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain, takewhile
+from operator import mul, truediv
 from statistics import median
 
 from amdllm.rl.fast.decoding.settings import DRAFT_LENGTHS
@@ -16,22 +16,33 @@ TIMINGS, UNTIMED = 3, 2  # The decisions in a trial. Its first and its last over
 MIN_WAIT, MAX_WAIT = 18, 1152  # In steps, between two trials.
 MIN_GAIN = 1.02  # A smaller one may be noise.
 LOAD_CHANGE = 1.5  # When the batch has grown or shrunk by this factor, the last trial says little.
-# More tokens alone cannot make a length this much slower. Such a trial has met a slow kernel, so the next comes only
-# when the time that it lost is this share of the time since.
-FAR_SLOWER, LOST_SHARE = 2, 0.01
+LOST_SHARE = 0.01  # A longer draft that lost is tried again only when its loss is this share of the time since.
 HALF_LIFE, PRIOR_WEIGHT = 256, 4  # In draft tokens.
+NEW_REQUEST = (1, 2)  # As if one of two drafts had gained a token.
 
 
 class Acceptance:
-    """The recent chance that a draft's token is accepted if those before it were, for each place in a draft."""
+    """The recent chance that a draft's token is accepted if those before it were, for each place in a draft.
+
+    It counts the half of the requests that have accepted least so far. A rollout waits for those, and gains little from
+    a response that repeats itself and accepts every draft.
+    """
 
     def __init__(self) -> None:
         self._reached, self._accepted = ([0.0] * DRAFT_LENGTHS[-1] for _ in range(2))
+        self._so_far: dict[str, tuple[int, int]] = {}  # Each request's drafts that gained a token, and all its drafts.
 
-    def record(self, length: int, drafts_by_accepted: Mapping[int, int]) -> None:
-        reached = sum(drafts_by_accepted.values())
+    def record(self, length: int, counts: Mapping[str, Sequence[int]]) -> None:
+        so_far = {request: self._so_far.get(request, NEW_REQUEST) for request in counts}
+        slowest_first = sorted(counts, key=lambda request: truediv(*so_far[request]))
+        drafts_by_count = Counter(chain(*map(counts.__getitem__, slowest_first[: (len(counts) + 1) // 2])))
+        self._so_far = {
+            request: (gained + sum(count > 1 for count in counts[request]), drafts + len(counts[request]))
+            for request, (gained, drafts) in so_far.items()
+        }
+        reached = drafts_by_count.total()
         for place in range(length):
-            accepted, kept = reached - drafts_by_accepted.get(place, 0), 0.5 ** (reached / HALF_LIFE)
+            accepted, kept = reached - drafts_by_count[place + 1], 0.5 ** (reached / HALF_LIFE)
             self._reached[place] = kept * self._reached[place] + reached
             self._accepted[place] = kept * self._accepted[place] + accepted
             reached = accepted
@@ -50,6 +61,7 @@ class DraftLengths:
         self._seconds = {length: deque[float](maxlen=TIMINGS) for length in DRAFT_LENGTHS}
         self._current, self._direction = 0, 1
         self._on_trial: int | None = None
+        self._cost_of_drafting = 1.0  # A step's time with drafts over its time without, when they were last compared.
         self._wait, self._steps, self._requests_at_trial = MIN_WAIT, 0, 0
         self._barred_for = dict.fromkeys(DRAFT_LENGTHS, 0.0)  # In steps.
 
@@ -61,21 +73,24 @@ class DraftLengths:
         if self._on_trial not in allowed:
             self._on_trial = None
         is_other_load = not 1 / LOAD_CHANGE < self._requests_at_trial / requests < LOAD_CHANGE
-        if is_other_load and (self._current or self._acceptance.tokens_per_step(1) > MIN_GAIN):
+        # If drafts of any length cost the same, each shorter one would lose, although none at all may win.
+        is_useless = self._current and self._acceptance.tokens_per_step(self._current) < self._cost_of_drafting
+        if is_useless or (is_other_load and (self._current or self._acceptance.tokens_per_step(1) > MIN_GAIN)):
             self._wait = MIN_WAIT
         is_due = self._steps >= self._wait and len(self._seconds[self._current]) == TIMINGS
         if is_due and self._on_trial is None and len(allowed) > 1:
             place = allowed.index(self._current)
             if not 0 <= place + self._direction < len(allowed):
                 self._direction = -self._direction
-            self._on_trial, self._requests_at_trial = allowed[place + self._direction], requests
+            self._on_trial, self._requests_at_trial = 0 if is_useless else allowed[place + self._direction], requests
             self._seconds[self._on_trial].clear()
         return self._current if self._on_trial is None else self._on_trial
 
-    def record(self, length: int, counts: list[int], steps: int, seconds: float | None) -> None:
+    def record(self, length: int, counts: Mapping[str, Sequence[int]], seconds: float | None) -> None:
         """Steps with drafts of `length`. `counts` are the tokens that each request got in each of them."""
+        steps = len(next(iter(counts.values())))
         if length:
-            self._acceptance.record(length, {count - 1: drafts for count, drafts in Counter(counts).items()})
+            self._acceptance.record(length, counts)
         if seconds is not None:
             self._seconds[length].append(seconds / steps)
         self._steps += steps
@@ -87,7 +102,9 @@ class DraftLengths:
             self._end_trial(has_won=False)
         elif len(self._seconds[length]) == TIMINGS:
             cost = median(self._seconds[length]) / median(self._seconds[self._current] or self._seconds[length])
-            if length > self._current and cost > FAR_SLOWER * gain:
+            if not (length and self._current):
+                self._cost_of_drafting = cost if length else 1 / cost
+            if length > self._current and cost > gain:
                 self._barred_for[length] = (TIMINGS + UNTIMED) * steps * (cost / gain - 1) / LOST_SHARE
             self._end_trial(has_won=gain > MIN_GAIN * cost)
 

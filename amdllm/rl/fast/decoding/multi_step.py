@@ -138,5 +138,5 @@ class _JoinedOutput(AsyncOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         output = super().get_output()
-        output.tokens_by_step = self._counts.flatten().tolist()
+        output.tokens_by_step = self._counts.tolist()
         return output

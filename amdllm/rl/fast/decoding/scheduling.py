@@ -42,11 +42,11 @@ class ReservingTokens:
 
     def update_from_output(self, scheduled: Any, step: Any) -> dict[int, Any]:
         self._reservable_steps = getattr(step, "reservable_steps", self._reservable_steps)
-        requests = len(scheduled.num_scheduled_tokens)
-        length = scheduled.num_spec_tokens_to_schedule if scheduled.is_decoding and requests else None
+        is_decoding = scheduled.is_decoding and scheduled.num_scheduled_tokens
+        length = scheduled.num_spec_tokens_to_schedule if is_decoding else None
         (last_length, began_at), self._last = self._last, (length, now := time.perf_counter())
         if length is not None and self.decoding.speculates:
-            counts = getattr(step, "tokens_by_step", None) or [*map(len, step.sampled_token_ids)]
+            counts = getattr(step, "tokens_by_step", None) or [[len(ids)] for ids in step.sampled_token_ids]
             seconds = now - began_at if length == last_length else None  # Steps overlap: skip the first new one.
-            self.draft_lengths.record(length, counts, len(counts) // requests, seconds)
+            self.draft_lengths.record(length, dict(zip(step.req_ids, counts, strict=True)), seconds)
         return super().update_from_output(scheduled, step)  # type: ignore[misc]
