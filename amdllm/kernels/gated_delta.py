@@ -135,6 +135,7 @@ def _prepared(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 @lru_cache(maxsize=2)  # Every layer needs the same.
 def _windows(lengths: tuple[int, ...], prefixes: tuple[int | None, ...], taps: int, device: torch.device) -> Windows:
+    assert all(lengths) or not prefixes, "an empty sequence has no last token for another to follow"
     ends = [*accumulate(lengths)]
     rows = torch.arange(ends[-1], dtype=torch.int32)
     previous = torch.cat([rows - 1, rows.new_tensor([-1])])  # So that nothing precedes -1 either.

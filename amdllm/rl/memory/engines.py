@@ -29,7 +29,13 @@ from amdllm.rl.planning.batches import divisors
 from amdllm.rl.planning.decoding import SPECULATIVE
 from amdllm.rl.planning.lengths import BUDGET
 from amdllm.rl.planning.rewards import FILTER
-from amdllm.rl.planning.speed import NO_BARRIER, has_quick_start, has_quick_sync_steps, samples_per_server
+from amdllm.rl.planning.speed import (
+    NO_BARRIER,
+    STATE_CACHE_OPTIONS,
+    has_quick_start,
+    has_quick_sync_steps,
+    samples_per_server,
+)
 from amdllm.tuned_files.delivery import MOE_BACKEND
 
 SLEEPS = f"{ROLLOUT}.free_cache_engine"
@@ -41,6 +47,11 @@ KNOWN_OPTIONS = {
     "attention_backend", "disable_custom_all_reduce", "distributed_executor_backend", "gdn_prefill_backend",
     "language_model_only", "logits_processors", "scheduler_cls", "worker_cls",
 }  # fmt: skip
+# With any of these, a hybrid's cache holds more states than one for each sequence, or states of another size.
+MORE_STATES = (
+    f"{ROLLOUT}.enable_prefix_caching", f"{ROLLOUT}.mtp.enable", SPECULATIVE,
+    *(f"{OPTIONS}.{option}" for option in (*STATE_CACHE_OPTIONS, "mamba_cache_dtype", "mamba_ssm_cache_dtype")),
+)  # fmt: skip
 # The reward model
 TP = f"{REWARD_MODEL}.rollout.tensor_model_parallel_size"
 MAX_WEIGHTS = 0.25  # Of a GPU. More copies score faster than a split one.
@@ -93,10 +104,10 @@ def _knows_the_steps_cache(draft: Draft, load: Load) -> bool:
 
 
 def _has_known_cache(draft: Draft, load: Load) -> bool:
-    """vLLM also sets memory aside for a vision tower and for the states of cached prefixes, by rules of its own."""
+    """vLLM also sets memory aside for a vision tower, and for the states of prefixes and drafts, by its own rules."""
     size = load.sizes[ACTOR]
     has_tower = size.tower and not draft[f"{OPTIONS}.language_model_only"]
-    return size.is_tested and not (has_tower or (size.delta and draft[f"{ROLLOUT}.enable_prefix_caching"]))
+    return size.is_tested and not (has_tower or (size.delta and any(draft[key] for key in MORE_STATES)))
 
 
 def _cached_tokens(draft: Draft, size: ModelSize) -> int:

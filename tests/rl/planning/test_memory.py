@@ -231,17 +231,28 @@ def test_a_hybrids_cache_has_a_block_for_each_sequence():
     )
 
 
-def test_a_text_only_hybrids_share_rises_until_the_states_of_a_steps_responses_fit():
+def text_only_hybrid(*options):
     argv = "data.max_prompt_length=256 data.max_response_length=256 data.train_batch_size=640"
     argv += f" actor.ppo_mini_batch_size=64 rollout.tensor_model_parallel_size=1 model={described_model('Qwen3.5-27B')}"
-    with_tower, text_only = (
-        planned(argv, f"+{OPTIONS}.language_model_only={value}", platform="mi355x").memory.phases["generate"][
-            "kv_cache"
-        ]
-        for value in (False, True)
-    )
-    states, keys_and_values = 48 * 2 * 48 * 128 * 128, 512 * 16 * 2 * 2 * 4 * 256
-    assert with_tower < 640 * (4 / 3 * states + keys_and_values) * 1.2 < text_only
+    return planned(argv, *(f"++{OPTIONS}.{each}" for each in ("language_model_only=true", *options)), platform="mi355x")
+
+
+def test_a_text_only_hybrids_share_rises_until_the_states_of_a_steps_responses_fit():
+    found, states, keys_and_values = text_only_hybrid(), 48 * 2 * 48 * 128 * 128, 512 * 16 * 2 * 2 * 4 * 256
+    assert found.config.actor_rollout_ref.rollout.gpu_memory_utilization > 0.5
+    assert found.memory.phases["generate"]["kv_cache"] > 1.2 * 640 * (4 / 3 * states + keys_and_values)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "language_model_only=false",
+        "speculative_config={method:mtp,num_speculative_tokens:3}",
+        "mamba_ssm_cache_dtype=float32",
+    ],
+)
+def test_a_hybrid_keeps_verls_share_if_vllm_needs_more_than_the_plan_counts(option):
+    assert text_only_hybrid(option).config.actor_rollout_ref.rollout.gpu_memory_utilization == 0.5
 
 
 def test_a_cache_that_would_stay_empty_is_given_up_before_the_reference_is_offloaded():
