@@ -135,25 +135,25 @@ def serve_arm(given: argparse.Namespace, arm: str, requests: list[Request], pare
         parent.recv()  # It waits to be killed, since ending would disturb the next arm's timing.
 
 
-@ending_descendants()
 def measure(given: argparse.Namespace, arms: list[str], requests: list[Request]) -> dict[str, dict]:
     """An arm that fails is left out."""
     context, pipes, results = get_context("spawn"), {}, {}
-    for arm in arms:
-        ours, theirs = context.Pipe()
-        context.Process(target=serve_arm, args=(given, arm, requests, theirs)).start()
-        theirs.close()
-        pipes[arm] = ours
-    for is_timed in (False, True):
-        for arm, pipe in pipes.items():
-            try:
-                if is_timed:
-                    pipe.send(None)
-                    results[arm] = pipe.recv()
-                    record(given, arm, results[arm])
-                print(json.dumps({"arm": arm} | (results[arm] if is_timed else pipe.recv())), flush=True)
-            except (EOFError, OSError):
-                print(f"{arm} has failed.", flush=True)
+    with ending_descendants():
+        for arm in arms:
+            ours, theirs = context.Pipe()
+            context.Process(target=serve_arm, args=(given, arm, requests, theirs)).start()
+            theirs.close()
+            pipes[arm] = ours
+        for is_timed in (False, True):
+            for arm, pipe in pipes.items():
+                try:
+                    if is_timed:
+                        pipe.send(None)
+                        results[arm] = pipe.recv()
+                        record(given, arm, results[arm])
+                    print(json.dumps({"arm": arm} | (results[arm] if is_timed else pipe.recv())), flush=True)
+                except (EOFError, OSError):
+                    print(f"{arm} has failed.", flush=True)
     return results
 
 
