@@ -6,6 +6,9 @@ environment:
   max_turn_tokens: 1
 data:
   max_response_length: 8
+actor_rollout_ref:
+  actor:
+    entropy_coeff: 0.15  # Without it, some runs learn to say "which" so surely that they never try a colour.
 trainer:
   total_training_steps: 40
   test_freq: 20
