@@ -4,7 +4,7 @@
 
 Both train on the same batches of GSM8K's solutions, with float32 weights, bfloat16 on a GPU, and no gradient
 checkpointing. The first losses should be close: TRL also trains on the line break after a response. A step is timed by
-the Trainer's callbacks on both sides, with the loading of its batch, after two that warm up. The median counts,
+the Trainer's callbacks on both sides, with the loading of its batch, after two that warm up. The median is used,
 since a kernel may compile late. The ratio is to TRL's fastest arm. Without flash-attn, TRL gets step/stand_ins/ for
 `padding_free`.
 """
@@ -23,6 +23,7 @@ import torch
 from transformers import AutoTokenizer, TrainerCallback
 
 from amdllm.core.processes import ending_descendants
+from amdllm.core.runs.metrics import METRICS_FILE, read_metrics
 from benchmarks.device_memory import SAMPLE_EVERY_S, MemoryTrace
 from benchmarks.step.arms import ROOT, with_stand_ins
 
@@ -60,7 +61,7 @@ def train_with_trl(given: argparse.Namespace, options: list[str], folder: Path) 
         model_init_kwargs={"dtype": torch.float32, "attn_implementation": attention},
     )  # fmt: skip
     rows = Dataset.from_list(conversations(given))
-    trl.SFTTrainer(given.model, settings, train_dataset=rows, callbacks=[StepLog(folder / "metrics.jsonl")]).train()
+    trl.SFTTrainer(given.model, settings, train_dataset=rows, callbacks=[StepLog(folder / METRICS_FILE)]).train()
 
 
 def conversations(given: argparse.Namespace) -> list[dict]:
@@ -73,11 +74,6 @@ def conversations(given: argparse.Namespace) -> list[dict]:
         }
         for row in rows
     ]
-
-
-def logged_steps(file: Path) -> list[dict]:
-    whole_lines = file.read_text().split("\n")[:-1] if file.exists() else []
-    return [row for row in map(json.loads, whole_lines) if "train/loss" in row]
 
 
 def measure(given: argparse.Namespace, arm: str, folder: Path) -> dict:
@@ -93,14 +89,16 @@ def measure(given: argparse.Namespace, arm: str, folder: Path) -> dict:
         env = env if given.cpu else with_stand_ins(env)
     trace = None if given.cpu else MemoryTrace()
     with ending_descendants():  # Saving the model is not measured.
-        process, steps = subprocess.Popen([sys.executable, "-m", *argv], env=env, stdout=sys.stderr), []
+        process = subprocess.Popen([sys.executable, "-m", *argv], env=env, stdout=sys.stderr)
+        steps, has_ended = [], False
         while len(steps) < WARM_UP + given.steps:
-            if process.poll():
-                raise SystemExit(f"{arm} failed.")
+            if has_ended:
+                raise SystemExit(f"{arm} ended before its last step.")
             if trace:
                 trace.sample()
             time.sleep(SAMPLE_EVERY_S)
-            steps = logged_steps(folder / arm / "metrics.jsonl")
+            has_ended = process.poll() is not None
+            steps = [row for row in read_metrics(folder / arm / METRICS_FILE) if "train/loss" in row]
     if trace:
         trace.wait_for_release()
     step_s = median(step["timing_s/step"] for step in steps[WARM_UP:])

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 ROWS, BLOCK = 32, 64  # With more, the masks of an unaligned width spill Instinct's scalar registers.
-TILES = 8  # Of rows, for each program of the taps' gradient. Summing across warps is slow, so it does that once.
+TILES = 8  # A program of the taps' gradient covers this many tiles of rows, and sums across its warps only once.
 NUM_WARPS = 8
 
 
@@ -21,10 +21,10 @@ def convolve(inputs: Tensor, taps: Tensor, sources: Tensor) -> Tensor:
 
 
 def gradients(inputs: Tensor, taps: Tensor, sources: Tensor, d_output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of the inputs, of the taps, and of the sums before SiLU.
+    """Return the gradients of the inputs, of the taps, and of the sums before SiLU.
 
-    An input's gradient has only the taps that read it from `lag` rows further on. Each program writes its own share of
-    the taps' gradient, so that their sum has a fixed order.
+    The inputs' gradient lacks the `prefix_reads` of `ReceptiveFields`, which the caller adds. Each program writes its
+    own share of the taps' gradient, so that their sum has a fixed order.
     """
     d_sums, d_inputs = torch.empty_like(inputs), torch.empty_like(inputs)
     shares = taps.new_empty(triton.cdiv(len(inputs), TILES * ROWS), *taps.shape, dtype=torch.float32)

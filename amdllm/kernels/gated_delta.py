@@ -23,14 +23,16 @@ from amdllm.kernels.attention import Packing
 CHUNK, NORM_EPSILON = 64, 1e-6
 
 
-class Windows(NamedTuple):
-    """The tokens that the convolution reads for each token."""
+class ReceptiveFields(NamedTuple):
+    """Which rows of the packed input the convolution reads for each token."""
 
-    sources: Tensor  # [taps, tokens]: the row of the token that is `lag` earlier in the sequence, or -1 for none.
-    jumps: Tensor | None = None  # The lag, the reader and the source, wherever a source is not `lag` rows earlier.
+    sources: Tensor  # `sources[lag, token]` is the row of the token `lag` places earlier in its sequence, or -1.
+    # The reads of a prefix that is not packed right before its sequence, as [3, reads]: the lag, token and source.
+    prefix_reads: Tensor | None = None
 
 
-Convolution = Callable[[Tensor, Tensor, Windows], Tensor]  # From [tokens, channels] and the weight [channels, taps].
+# From the input [tokens, channels], the weight [channels, taps] and the tokens' receptive fields.
+Convolution = Callable[[Tensor, Tensor, ReceptiveFields], Tensor]
 # From the rule's five inputs, the sequences' lengths and their initial states, to the output and the final states.
 Rule = Callable[[Sequence[Tensor], tuple[int, ...], Tensor | None], tuple[Tensor, Tensor]]
 
@@ -47,7 +49,8 @@ def rules_for(device: torch.device) -> dict[str, Rule]:
 
 def convolve(convolution: Convolution, inputs: Tensor, weight: Tensor, packing: Packing) -> Tensor:
     """The causal depthwise convolution and its SiLU."""
-    return convolution(inputs, weight, _windows(packing.lengths, packing.prefixes, weight.shape[1], inputs.device))
+    fields = _receptive_fields(packing.lengths, packing.prefixes, weight.shape[1], inputs.device)
+    return convolution(inputs, weight, fields)
 
 
 def recur(rule: Rule, inputs: Sequence[Tensor], packing: Packing) -> Tensor:
@@ -65,17 +68,17 @@ def recur(rule: Rule, inputs: Sequence[Tensor], packing: Packing) -> Tensor:
     return torch.cat([first_output, rule(rests, packing.lengths[count:], forks)[0]])
 
 
-def plain_convolution(inputs: Tensor, weight: Tensor, windows: Windows) -> Tensor:
+def plain_convolution(inputs: Tensor, weight: Tensor, fields: ReceptiveFields) -> Tensor:
     """A product for each tap, since MIOpen would build a convolution kernel for each new length."""
     weight, after_zeros = weight.to(torch.promote_types(weight.dtype, torch.float32)), pad(inputs, (0, 0, 1, 0))
     total = inputs * weight[:, -1]
     for lag in range(1, weight.shape[1]):
-        total = total + embedding(windows.sources[lag] + 1, after_zeros) * weight[:, -1 - lag]
+        total = total + embedding(fields.sources[lag] + 1, after_zeros) * weight[:, -1 - lag]
     return silu(total).to(inputs.dtype)
 
 
-def fused_convolution(inputs: Tensor, weight: Tensor, windows: Windows) -> Tensor:
-    return _FusedConvolution.apply(inputs.contiguous(), weight.flip(1).T.contiguous(), windows)
+def fused_convolution(inputs: Tensor, weight: Tensor, fields: ReceptiveFields) -> Tensor:
+    return _FusedConvolution.apply(inputs.contiguous(), weight.flip(1).T.contiguous(), fields)
 
 
 def library_rule(inputs: Sequence[Tensor], lengths: tuple[int, ...], initial: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -134,17 +137,22 @@ def _prepared(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 @lru_cache(maxsize=2)  # Every layer needs the same.
-def _windows(lengths: tuple[int, ...], prefixes: tuple[int | None, ...], taps: int, device: torch.device) -> Windows:
+def _receptive_fields(
+    lengths: tuple[int, ...], prefixes: tuple[int | None, ...], taps: int, device: torch.device
+) -> ReceptiveFields:
     assert all(lengths) or not prefixes, "an empty sequence has no last token for another to follow"
     ends = [*accumulate(lengths)]
     rows = torch.arange(ends[-1], dtype=torch.int32)
-    previous = torch.cat([rows - 1, rows.new_tensor([-1])])  # So that nothing precedes -1 either.
+    previous = torch.cat([rows - 1, rows.new_tensor([-1])])  # The extra entry makes `previous[-1]` be -1.
     firsts = [end - length for end, length in zip(ends, lengths, strict=True)]
-    previous[firsts] = rows.new_tensor([-1 if each is None else ends[each] - 1 for each in prefixes] or -1)
-    sources = torch.stack([*accumulate(range(taps - 1), lambda later, _: previous[later], initial=rows)])
+    last_of_prefix = [-1 if each is None else ends[each] - 1 for each in prefixes or [None] * len(lengths)]
+    previous[firsts] = rows.new_tensor(last_of_prefix)
+    sources = rows.repeat(taps, 1)
+    for lag in range(1, taps):
+        sources[lag] = previous[sources[lag - 1]]
     lags, readers = ((sources >= 0) & (sources != rows - torch.arange(taps)[:, None])).nonzero().T
-    jumps = torch.stack([lags, readers, sources[lags, readers]]).to(device) if len(lags) else None
-    return Windows(sources.to(device), jumps)
+    prefix_reads = torch.stack([lags, readers, sources[lags, readers]]).to(device) if len(lags) else None
+    return ReceptiveFields(sources.to(device), prefix_reads)
 
 
 @lru_cache(maxsize=8)  # The library caches its chunk indices by the identity of these tensors.
@@ -154,19 +162,19 @@ def _on_device(numbers: tuple[int, ...], device: torch.device) -> Tensor:
 
 class _FusedConvolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, taps: Tensor, windows: Windows) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, taps: Tensor, fields: ReceptiveFields) -> Tensor:
         from amdllm.kernels import convolution_triton
 
-        ctx.save_for_backward(inputs, taps, *windows)
-        return convolution_triton.convolve(inputs, taps, windows.sources)
+        ctx.save_for_backward(inputs, taps, *fields)
+        return convolution_triton.convolve(inputs, taps, fields.sources)
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
         from amdllm.kernels import convolution_triton
 
-        inputs, taps, sources, jumps = ctx.saved_tensors
+        inputs, taps, sources, prefix_reads = ctx.saved_tensors
         d_inputs, d_taps, d_sums = convolution_triton.gradients(inputs, taps, sources, d_output.contiguous())
-        if jumps is not None:  # Unlike `index_add_`, this sums in a fixed order.
-            lags, readers, read = jumps
+        if prefix_reads is not None:  # Unlike `index_add_`, this sums in a fixed order.
+            lags, readers, read = prefix_reads
             d_inputs.index_put_((read,), (d_sums[readers] * taps[lags]).to(d_inputs.dtype), accumulate=True)
         return d_inputs, d_taps, None

@@ -18,7 +18,7 @@ def reference_rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor
 
 
 def offset_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """RMSNorm that multiplies by 1 + `weight`. In 16 bits, that sum would round most of a small weight away."""
+    """RMSNorm that multiplies by 1 + `weight`, as Gemma 3's does. The sum is in float32, to keep a small weight."""
     return _OffsetNorm.apply(hidden.contiguous(), weight.contiguous(), epsilon)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 BLOCK = 2048
 NUM_WARPS = 4
-NORM_TILES = 32  # For each program of the norm's backward pass, which writes one share of the weight's gradient.
+NORM_TILES = 32  # A program of the norm's backward pass covers this many tiles of rows.
 NORM_ELEMENTS_A_WARP, MAX_NORM_WARPS = 512, 16
 
 
@@ -66,7 +66,7 @@ def _normed(
     inputs: tl.tensor, tile: tl.tensor, epsilon: tl.tensor, rows: tl.tensor,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """A tile of rows over their root mean squares, the factors that did that, and the tile's places and mask."""
+    """Return a tile's normalised rows, each row's 1 / RMS, and the tile's offsets and mask."""
     row, column = (tile * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, COLUMNS)[None, :]
     at, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
     values = tl.load(inputs + at, mask=inside, other=0.0).to(tl.float32)

@@ -13,7 +13,7 @@ MIN_ROWS = 16  # Of a matrix instruction.
 MAX_SHARED_KEYS = 64  # A shared span has more rows, whose scores need the registers.
 # A tile with more outputs and scores than this does not fit in the registers of two warps, and so gets four.
 SMALL_TILE_VALUES, LARGE_TILE_WARPS = 6144, 4
-MERGED_SLOTS, MERGED_HEADS, MERGE_WARPS = 8, 4, 2  # For each step of a program of the merge.
+MERGED_SLOTS, MERGED_HEADS, MERGE_WARPS = 8, 4, 2  # The merge loads this many slots and heads at once.
 UNSEEN = tl.constexpr(-1e30)  # With -inf, a row that sees no key of a span would become NaN.
 
 

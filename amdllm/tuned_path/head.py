@@ -40,7 +40,7 @@ def transformers_model(wrapped: nn.Module) -> Any:
 
 
 def as_autocast(tensor: Tensor) -> Tensor:
-    """The tensor in the type in which a linear layer would take it here."""
+    """Cast the tensor to autocast's dtype, if autocast is on."""
     device = tensor.device.type
     return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
 

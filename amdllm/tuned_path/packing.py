@@ -65,8 +65,8 @@ def _packed_attention(
         raise NotImplementedError("its attention has soft-capping or dropout")
     mixer, width = module.packed_mixer, value.shape[-1]
     # Under autocast, the rotary embedding can leave queries and keys in float32.
-    dtype = as_autocast(value).dtype
-    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    value = as_autocast(value)
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     if width < query.shape[-1]:  # Latent attention has narrower values than flash attention takes.
         value = pad(value, (0, query.shape[-1] - width))
     output = mixer.attention(

@@ -85,7 +85,7 @@ def register_engines(is_ours: bool) -> None:
 
 
 def write_profile(trainer: Trainer, batch: TensorDict, file: Path) -> None:
-    """On a GPU it has only the kernels, since summing the host's events too takes minutes."""
+    """On a GPU, profile only the kernels. Adding up the host's events too would take minutes."""
     activity, order = (ProfilerActivity.CPU, "cpu") if ON_CPU else (ProfilerActivity.CUDA, "device")
     with torch.profiler.profile(activities=[activity]) as profile:
         trainer.step(batch)
@@ -99,7 +99,8 @@ def run(job: dict) -> None:
     trainer = Trainer(config)
     set_expandable_segments(True)  # As verl does after each weight sync.
     size, worker = job["prompts"], trainer.policy.actor
-    rows = pyarrow.parquet.read_table(job["data"]).to_pylist()[-size * job["steps"] :]  # The first may be cut short.
+    # The last rows, since a replayed workload truncates the responses of its warm-up step.
+    rows = pyarrow.parquet.read_table(job["data"]).to_pylist()[-size * job["steps"] :]
 
     def batch(step: int) -> TensorDict:
         return make_batch(rows[step * size : (step + 1) * size], worker.model_config.tokenizer)

@@ -47,8 +47,8 @@ KNOWN_OPTIONS = {
     "attention_backend", "disable_custom_all_reduce", "distributed_executor_backend", "gdn_prefill_backend",
     "language_model_only", "logits_processors", "scheduler_cls", "worker_cls",
 }  # fmt: skip
-# With any of these, a hybrid's cache holds more states than one for each sequence, or states of another size.
-MORE_STATES = (
+# These keys change the number or the size of the recurrent states that vLLM keeps for each sequence.
+STATE_KEYS = (
     f"{ROLLOUT}.enable_prefix_caching", f"{ROLLOUT}.mtp.enable", SPECULATIVE,
     *(f"{OPTIONS}.{option}" for option in (*STATE_CACHE_OPTIONS, "mamba_cache_dtype", "mamba_ssm_cache_dtype")),
 )  # fmt: skip
@@ -107,7 +107,7 @@ def _has_known_cache(draft: Draft, load: Load) -> bool:
     """vLLM also sets memory aside for a vision tower, and for the states of prefixes and drafts, by its own rules."""
     size = load.sizes[ACTOR]
     has_tower = size.tower and not draft[f"{OPTIONS}.language_model_only"]
-    return size.is_tested and not (has_tower or (size.delta and any(draft[key] for key in MORE_STATES)))
+    return size.is_tested and not (has_tower or (size.delta and any(draft[key] for key in STATE_KEYS)))
 
 
 def _cached_tokens(draft: Draft, size: ModelSize) -> int:

@@ -6,9 +6,10 @@ neighbouring length is tried for a few steps now and then, and less often while 
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain, takewhile
-from operator import mul, truediv
+from itertools import accumulate, takewhile
+from operator import mul
 from statistics import median
+from typing import NamedTuple
 
 from amdllm.rl.fast.decoding.settings import DRAFT_LENGTHS
 
@@ -16,9 +17,22 @@ TIMINGS, UNTIMED = 3, 2  # The decisions in a trial. Its first and its last over
 MIN_WAIT, MAX_WAIT = 18, 1152  # In steps, between two trials.
 MIN_GAIN = 1.02  # A smaller one may be noise.
 LOAD_CHANGE = 1.5  # When the batch has grown or shrunk by this factor, the last trial says little.
-LOST_SHARE = 0.01  # A longer draft that lost is tried again only when its loss is this share of the time since.
+LOST_SHARE = 0.01  # After a longer draft proves slower, its next trial waits until the time lost is only this share.
 HALF_LIFE, PRIOR_WEIGHT = 256, 4  # In draft tokens.
-NEW_REQUEST = (1, 2)  # As if one of two drafts had gained a token.
+
+
+class History(NamedTuple):
+    """A request's drafts so far. A hit is one whose first token was accepted. The defaults are a prior of one half."""
+
+    hits: int = 1
+    drafts: int = 2
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / self.drafts
+
+    def after(self, counts: Sequence[int]) -> "History":
+        return History(self.hits + sum(count > 1 for count in counts), self.drafts + len(counts))
 
 
 class Acceptance:
@@ -30,16 +44,13 @@ class Acceptance:
 
     def __init__(self) -> None:
         self._reached, self._accepted = ([0.0] * DRAFT_LENGTHS[-1] for _ in range(2))
-        self._so_far: dict[str, tuple[int, int]] = {}  # Each request's drafts that gained a token, and all its drafts.
+        self._history: dict[str, History] = {}
 
     def record(self, length: int, counts: Mapping[str, Sequence[int]]) -> None:
-        so_far = {request: self._so_far.get(request, NEW_REQUEST) for request in counts}
-        slowest_first = sorted(counts, key=lambda request: truediv(*so_far[request]))
-        drafts_by_count = Counter(chain(*map(counts.__getitem__, slowest_first[: (len(counts) + 1) // 2])))
-        self._so_far = {
-            request: (gained + sum(count > 1 for count in counts[request]), drafts + len(counts[request]))
-            for request, (gained, drafts) in so_far.items()
-        }
+        history = {request: self._history.get(request, History()) for request in counts}
+        slower_half = sorted(counts, key=lambda request: history[request].hit_rate)[: (len(counts) + 1) // 2]
+        self._history = {request: history[request].after(counts[request]) for request in counts}
+        drafts_by_count = Counter(count for request in slower_half for count in counts[request])
         reached = drafts_by_count.total()
         for place in range(length):
             accepted, kept = reached - drafts_by_count[place + 1], 0.5 ** (reached / HALF_LIFE)
@@ -73,7 +84,7 @@ class DraftLengths:
         if self._on_trial not in allowed:
             self._on_trial = None
         is_other_load = not 1 / LOAD_CHANGE < self._requests_at_trial / requests < LOAD_CHANGE
-        # If drafts of any length cost the same, each shorter one would lose, although none at all may win.
+        # When drafts no longer repay their fixed cost, try length 0 directly: the next shorter one would be no faster.
         is_useless = self._current and self._acceptance.tokens_per_step(self._current) < self._cost_of_drafting
         if is_useless or (is_other_load and (self._current or self._acceptance.tokens_per_step(1) > MIN_GAIN)):
             self._wait = MIN_WAIT

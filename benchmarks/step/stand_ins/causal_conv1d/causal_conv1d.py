@@ -6,7 +6,7 @@ Without the package, verl would convolve each sequence of a packed batch on its 
 import torch
 from torch import Tensor
 
-from amdllm.kernels.gated_delta import Windows, fused_convolution
+from amdllm.kernels.gated_delta import ReceptiveFields, fused_convolution
 
 causal_conv1d_update = None  # transformers imports it, and training never calls it.
 
@@ -18,4 +18,4 @@ def causal_conv1d_fn(x: Tensor, weight: Tensor, bias: None, activation: str, seq
     inputs, sequences = x.mT.squeeze(0), seq_idx.squeeze(0)
     rows, lags = (torch.arange(count, dtype=torch.int32, device=x.device) for count in (len(inputs), weight.shape[1]))
     earlier, firsts = rows - lags[:, None], torch.searchsorted(sequences, sequences)
-    return fused_convolution(inputs, weight, Windows(earlier.masked_fill_(earlier < firsts, -1))).T[None]
+    return fused_convolution(inputs, weight, ReceptiveFields(earlier.masked_fill_(earlier < firsts, -1))).T[None]
