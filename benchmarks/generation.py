@@ -9,8 +9,8 @@ An architecture of random_model.py gets dummy weights. With --responses it repla
 own weights, and answers GSM8K's questions at temperature 1 until it stops. Every token's log-probability is returned.
 
 An arm is `vllm` with options joined by +, or `amdllm` less the parts joined by -, as in `vllm+ngram3+triton_attention`
-or `amdllm-speculation`. --together arms start side by side. They then generate one at a time, after a short warm-up.
-Each arm's result is added to benchmarks/results/generation.jsonl.
+or `amdllm-speculation`. --together arms start side by side. After a short warm-up they take turns, for --rollouts
+rollouts of new prompts each. Every rollout is added to benchmarks/results/generation.jsonl.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import json
 import os
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import replace
 from importlib.metadata import version
 from multiprocessing import get_context
@@ -38,6 +39,7 @@ from benchmarks.step.workloads import WORKLOADS
 NGRAM = {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 8}
 STOCK_OPTIONS = {
     "triton_attention": {"attention_backend": "TRITON_ATTN"},
+    "v1_runner": {},  # A variable chooses it. It cannot replay.
     **{f"ngram{count}": {"speculative_config": NGRAM | {"num_speculative_tokens": count}} for count in (1, 2, 3, 5, 7)},
 }
 RESULTS = Path(__file__).with_name("results") / "generation.jsonl"
@@ -45,15 +47,17 @@ MAX_GRAPH, MAX_LENGTH, WARM_UP_TOKENS = 512, 16384, 32
 Request = tuple[list[int], dict[str, Any]]  # A prompt, and its sampling parameters.
 
 
-def requests_of(given: argparse.Namespace) -> list[Request]:
+def rollouts_of(given: argparse.Namespace) -> list[list[Request]]:
+    """The requests of the workload's timed steps. No prompt comes twice, or its last response would draft for it."""
     tokenizer, questions = AutoTokenizer.from_pretrained(given.tokenizer or given.model), []
     if given.responses:
         workload = Replayed.of("replayed", read_groups(given.responses, tokenizer))
     else:
         questions = [json.loads(line)["question"] for line in given.data.read_text().splitlines()]
         workload = replace(WORKLOADS["long_random"], prompts=given.prompts, response_tokens=given.mean_tokens)
-    requests, first_timed_step = [], range(workload.prompts, 2 * workload.prompts)
-    for row in (workload.row(index, questions, tokenizer) for index in first_timed_step):
+    requests = []
+    for index in range(workload.prompts, (1 + given.rollouts) * workload.prompts):
+        row = workload.row(index, questions, tokenizer)
         script = row["extra_info"]
         prompt = script.get("prompt_ids") or tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)
         for sample, length in enumerate(script["lengths"]):
@@ -63,7 +67,8 @@ def requests_of(given: argparse.Namespace) -> list[Request]:
             elif given.model not in ARCHITECTURES:
                 wanted = {"max_tokens": 2 * given.mean_tokens}
             requests.append((prompt if given.responses else prompt["input_ids"], wanted))
-    return requests
+    size = workload.prompts * workload.samples
+    return [requests[first : first + size] for first in range(0, len(requests), size)]
 
 
 def engine_options(given: argparse.Namespace, arm: str, requests: list[Request], folder: str) -> dict[str, Any]:
@@ -83,6 +88,7 @@ def engine_options(given: argparse.Namespace, arm: str, requests: list[Request],
     name, *stock_options = arm.split("+")
     for option in stock_options:
         options |= STOCK_OPTIONS[option]
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0" if "v1_runner" in stock_options else "1"
     if name.startswith("amdllm"):
         siblings = sum(prompt == requests[0][0] for prompt, _ in requests)
         longest = max(wanted["max_tokens"] for _, wanted in requests)
@@ -107,60 +113,75 @@ def generate(llm: Any, requests: list[Request], **changes: Any) -> int:
     return sum(map(len, responses))
 
 
-def serve_arm(given: argparse.Namespace, arm: str, requests: list[Request], parent: Connection) -> None:
+def time_rollout(llm: Any, requests: list[Request], is_ours: bool) -> dict[str, Any]:
+    if is_ours:
+        llm.collective_rpc("take_draft_counts")
+    began, tokens = time.perf_counter(), generate(llm, requests)
+    result = {"responses": len(requests), "tokens": tokens, "seconds": round(time.perf_counter() - began, 3)}
+    steps, drafted, accepted = llm.collective_rpc("take_draft_counts")[0] if is_ours else (0, 0, 0)
+    if drafted:
+        result |= {"decode_steps": steps, "drafted": drafted, "accepted": accepted}
+    return result | {"hardware": torch.cuda.get_device_name(), "vllm": version("vllm")}
+
+
+def serve_arm(given: argparse.Namespace, arm: str, rollouts: list[list[Request]], parent: Connection) -> None:
     from vllm import LLM
 
     with tempfile.TemporaryDirectory() as folder:
-        llm, is_ours = LLM(**engine_options(given, arm, requests, folder)), arm.startswith("amdllm")
-        generate(llm, requests, max_tokens=WARM_UP_TOKENS)
+        llm, is_ours = LLM(**engine_options(given, arm, rollouts[0], folder)), arm.startswith("amdllm")
+        generate(llm, rollouts[0], max_tokens=WARM_UP_TOKENS)
         llm.reset_prefix_cache()
         parent.send(llm.collective_rpc("describe_decoding")[0] if is_ours else {})
-        parent.recv()
-        if is_ours:
-            llm.collective_rpc("take_draft_counts")
-        began, tokens = time.perf_counter(), generate(llm, requests)
-        result = {
-            "seconds": round(seconds := time.perf_counter() - began, 2),
-            "tokens_a_second": round(tokens / seconds),
-        }
-        steps, drafted, accepted = llm.collective_rpc("take_draft_counts")[0] if is_ours else (0, 0, 0)
-        if drafted:
-            shares = {
-                "draft_length": drafted / steps,
-                "acceptance": accepted / drafted,
-                "tokens_a_step": 1 + accepted / steps,
-            }
-            result |= {name: round(share, 3) for name, share in shares.items()}
-        parent.send(result | {"tokens": tokens, "hardware": torch.cuda.get_device_name(), "vllm": version("vllm")})
-        parent.recv()  # It waits to be killed, since ending would disturb the next arm's timing.
+        while True:  # Until it is killed, since ending would disturb the next arm's timing.
+            parent.send(time_rollout(llm, rollouts[parent.recv()], is_ours))
 
 
-def measure(given: argparse.Namespace, arms: list[str], requests: list[Request]) -> dict[str, dict]:
-    """An arm that fails is left out."""
-    context, pipes, results = get_context("spawn"), {}, {}
+def measure(given: argparse.Namespace, arms: list[str], rollouts: list[list[Request]]) -> dict[str, list[dict]]:
+    """Each arm's result for each rollout. An arm that fails is left out."""
+    context, pipes, results = get_context("spawn"), {}, defaultdict[str, list[dict]](list)
     with ending_descendants():
         for arm in arms:
             ours, theirs = context.Pipe()
-            context.Process(target=serve_arm, args=(given, arm, requests, theirs)).start()
+            context.Process(target=serve_arm, args=(given, arm, rollouts, theirs)).start()
             theirs.close()
             pipes[arm] = ours
-        for is_timed in (False, True):
-            for arm, pipe in pipes.items():
+        for rollout in (None, *range(len(rollouts))):  # First, each says that it is ready.
+            for arm, pipe in list(pipes.items()):
                 try:
-                    if is_timed:
-                        pipe.send(None)
-                        results[arm] = pipe.recv()
-                        record(given, arm, results[arm])
-                    print(json.dumps({"arm": arm} | (results[arm] if is_timed else pipe.recv())), flush=True)
+                    if rollout is not None:
+                        pipe.send(rollout)
+                    reply = pipe.recv()
                 except (EOFError, OSError):
                     print(f"{arm} has failed.", flush=True)
-    return results
+                    del pipes[arm]
+                    continue
+                print(json.dumps({"arm": arm} | reply), flush=True)
+                if rollout is not None:
+                    results[arm].append(reply)
+                    record(given, arm, reply)
+    return {arm: results[arm] for arm in pipes}
 
 
 def record(given: argparse.Namespace, arm: str, result: dict) -> None:
     text = f"replayed {given.responses.name}" if given.responses else "sampled"
     with RESULTS.open("a") as file:
         print(json.dumps({"model": Path(given.model).name, "text": text, "arm": arm} | result), file=file)
+
+
+def print_summary(results: dict[str, list[dict]]) -> None:
+    def total(arm: str, key: str) -> float:
+        return sum(result.get(key, 0) for result in results[arm])
+
+    speeds = {arm: total(arm, "tokens") / total(arm, "seconds") for arm in results}
+    best = max((arm for arm in speeds if arm.startswith("vllm")), key=speeds.__getitem__, default=None)
+    for arm, speed in speeds.items():
+        ratio = f", {speed / speeds[best]:.2f} times the fastest vLLM" if best else ""
+        kept = (
+            f", {total(arm, 'accepted') / drafted:.0%} of draft tokens kept"
+            if (drafted := total(arm, "drafted"))
+            else ""
+        )
+        print(f"{arm}: {speed:,.0f} tokens/s{ratio}{kept}")
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
@@ -172,6 +193,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--tokenizer", help="by default the model's")
     parser.add_argument("--arms", nargs="+", default=["vllm", "vllm+ngram3", "amdllm"])
     parser.add_argument("--together", type=int, default=1)
+    parser.add_argument("--rollouts", type=int, default=1)
     parser.add_argument("--prompts", type=int, default=16, help="with --data. Each has 8 responses")
     parser.add_argument("--mean-tokens", type=int, default=512, help="with --data. A real model's limit is twice this")
     parser.add_argument("--cache-gib", type=float, default=20)
@@ -180,11 +202,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
 
 if __name__ == "__main__":
     given, results = parse_arguments(), {}
-    requests = requests_of(given)
+    rollouts = rollouts_of(given)
     for first in range(0, len(given.arms), given.together):
-        results |= measure(given, given.arms[first : first + given.together], requests)
-    speeds = {arm: result["tokens_a_second"] for arm, result in results.items()}
-    if best := max((arm for arm in speeds if arm.startswith("vllm")), key=speeds.__getitem__, default=None):
-        for arm in speeds.keys() - {best}:
-            print(f"{arm}: {speeds[arm] / speeds[best]:.2f} times the fastest vLLM, {best}")
+        results |= measure(given, given.arms[first : first + given.together], rollouts)
+    print_summary(results)
     raise SystemExit(len(results) < len(given.arms))

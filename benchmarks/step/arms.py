@@ -36,7 +36,7 @@ STOCK_OPTIONS = {
     **{
         f"ngram{count}": f"{ENGINE}.speculative_config="
         f"{{method:ngram_gpu,num_speculative_tokens:{count},prompt_lookup_min:1,prompt_lookup_max:8}}"
-        for count in (1, 3, 7)
+        for count in (1, 2, 3, 5, 7)
     },
 }
 # vLLM's and amdllm's caches follow the first. Naming vLLM's own would tell amdllm that the user looks after it.
@@ -134,7 +134,7 @@ def amdllm(setting: Setting, workload: Workload, further: Sequence[str] = ()) ->
 
 
 def likely_best(on_cpu: bool, workload: Workload | None = None) -> str:
-    on_gpu = ["liger"] * bool(find_spec("liger_kernel")) + ["ngram7"] * isinstance(workload, Replayed)
+    on_gpu = ["liger"] * bool(find_spec("liger_kernel")) + ["ngram3"] * isinstance(workload, Replayed)
     return "+".join(["fsdp", "poll", *([] if on_cpu else on_gpu)])
 
 

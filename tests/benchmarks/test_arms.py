@@ -36,9 +36,9 @@ def test_verl_accepts_the_best_settings(gib, name, choice):
 
 def test_verl_accepts_every_option_of_stock_and_a_replayed_workload():
     replayed = Replayed.of("replayed", [Group("Why?", [1] * 90, [[2] * 12000, [3] * 50])])
-    whole = composed(arms.best(gpu(79), replayed, "+".join(arms.STOCK_OPTIONS.keys() - {"ngram1", "ngram7"})))
+    whole = composed(arms.best(gpu(79), replayed, "+".join([*arms.STOCK_OPTIONS, "ngram3"])))
     engine = whole.actor_rollout_ref.rollout.engine_kwargs.vllm
-    assert arms.likely_best(on_cpu=False, workload=replayed).endswith("+ngram7")
+    assert arms.likely_best(on_cpu=False, workload=replayed).endswith("+ngram3")
     assert engine.logits_processors == ["benchmarks.step.replay:Replay"]
     assert engine.speculative_config.num_speculative_tokens == 3
     assert whole.actor_rollout_ref.actor.ppo_max_token_len_per_gpu == 12000 + replayed.prompt_limit
