@@ -13,7 +13,10 @@ from amdllm.core.problems import Problem, counted, error, first_line, warning
 from amdllm.diagnosis.checks import REPORT_FIX, Check
 from amdllm.models.size import GatedDelta
 
-OPERATIONS = ("attention", "head", "RMSNorm", "SwiGLU", "rotary", "AdamW", "experts", "convolution", "delta rule")
+OPERATIONS = (
+    "attention", "head", "RMSNorm", "Gemma RMSNorm", "SwiGLU", "rotary", "AdamW", "experts",
+    "convolution", "delta rule",
+)  # fmt: skip
 MODEL = {"hidden": 2048, "inner": 6144, "heads": 32, "kv_heads": 4, "width": 128, "vocabulary": 151936, "sliding": True}
 EXPERTS = {"experts": 128, "top_k": 8, "inner": 768}
 DELTA = GatedDelta(layers=1, key_heads=16, heads=16, key_width=128, value_width=128, taps=4)  # Qwen3.5-2B's.

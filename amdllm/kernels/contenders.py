@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
 from typing import Any, Self
@@ -238,6 +238,7 @@ def _empty_experts(experts: int, hidden: int, inner: int) -> torch.nn.Module:
 def all_contenders(sizes: Sizes, delta: GatedDelta, experts: int, top_k: int, inner: int) -> dict[str, list[Contender]]:
     """The contenders of every operation, by its name. The last three arguments describe the experts."""
     return layer_contenders(sizes) | {
+        "Gemma RMSNorm": layer_contenders(replace(sizes, has_offset_norm=True))["RMSNorm"],
         "attention": attention_contenders(sizes),
         "head": head_contenders(sizes),
         "AdamW": optimizer_contenders(sizes),
