@@ -134,8 +134,10 @@ def amdllm(setting: Setting, workload: Workload, further: Sequence[str] = ()) ->
 
 
 def likely_best(on_cpu: bool, workload: Workload | None = None) -> str:
-    on_gpu = ["liger"] * bool(find_spec("liger_kernel")) + ["ngram3"] * isinstance(workload, Replayed)
-    return "+".join(["fsdp", "poll", *([] if on_cpu else on_gpu)])
+    if on_cpu:  # In verl 0.9.0, the older trainer needs flash-attn.
+        return "fsdp+poll"
+    liger, drafts = ["liger"] * bool(find_spec("liger_kernel")), ["ngram3"] * isinstance(workload, Replayed)
+    return "+".join(["fsdp", "older_trainer", *liger, *drafts])
 
 
 def stock_choice(text: str) -> str:

@@ -46,7 +46,8 @@ def test_verl_accepts_every_option_of_stock_and_a_replayed_workload():
 
 def test_stock_gets_an_installed_liger_only_on_a_gpu(monkeypatch):
     monkeypatch.setattr(arms, "find_spec", lambda name: name == "liger_kernel")
-    assert (arms.likely_best(on_cpu=False), arms.likely_best(on_cpu=True)) == ("fsdp+poll+liger", "fsdp+poll")
+    assert arms.likely_best(on_cpu=False) == "fsdp+older_trainer+liger"
+    assert arms.likely_best(on_cpu=True) == "fsdp+poll"
 
 
 def test_every_setting_of_the_job_is_the_same_in_the_stock_arms():
