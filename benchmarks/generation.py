@@ -34,6 +34,7 @@ from amdllm.rl.fast.decoding.settings import PARTS, WORKER, Decoding, speculativ
 from amdllm.rl.planning.speed import GRAPH_SIZES, OWN_SCHEDULER
 from benchmarks.random_model import ARCHITECTURES
 from benchmarks.step.recorded import Replayed, read_groups
+from benchmarks.step.setting import Machine, positive
 from benchmarks.step.workloads import WORKLOADS
 
 NGRAM = {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 8}
@@ -48,7 +49,7 @@ Request = tuple[list[int], dict[str, Any]]  # A prompt, and its sampling paramet
 
 
 def rollouts_of(given: argparse.Namespace) -> list[list[Request]]:
-    """The requests of the workload's timed steps. No prompt comes twice, or its last response would draft for it."""
+    """The warm-up's requests, then each timed rollout's. No prompt comes twice, or its responses would draft for it."""
     tokenizer, questions = AutoTokenizer.from_pretrained(given.tokenizer or given.model), []
     if given.responses:
         workload = Replayed.of("replayed", read_groups(given.responses, tokenizer))
@@ -56,7 +57,7 @@ def rollouts_of(given: argparse.Namespace) -> list[list[Request]]:
         questions = [json.loads(line)["question"] for line in given.data.read_text().splitlines()]
         workload = replace(WORKLOADS["long_random"], prompts=given.prompts, response_tokens=given.mean_tokens)
     requests = []
-    for index in range(workload.prompts, (1 + given.rollouts) * workload.prompts):
+    for index in range((1 + given.rollouts) * workload.prompts):
         row = workload.row(index, questions, tokenizer)
         script = row["extra_info"]
         prompt = script.get("prompt_ids") or tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)
@@ -121,14 +122,15 @@ def time_rollout(llm: Any, requests: list[Request], is_ours: bool) -> dict[str, 
     steps, drafted, accepted = llm.collective_rpc("take_draft_counts")[0] if is_ours else (0, 0, 0)
     if drafted:
         result |= {"decode_steps": steps, "drafted": drafted, "accepted": accepted}
-    return result | {"hardware": torch.cuda.get_device_name(), "vllm": version("vllm")}
+    machine = Machine.find(on_cpu=False).identity
+    return result | {"hardware": torch.cuda.get_device_name(), "vllm": version("vllm"), "machine": machine}
 
 
 def serve_arm(given: argparse.Namespace, arm: str, rollouts: list[list[Request]], parent: Connection) -> None:
     from vllm import LLM
 
     with tempfile.TemporaryDirectory() as folder:
-        llm, is_ours = LLM(**engine_options(given, arm, rollouts[0], folder)), arm.startswith("amdllm")
+        llm, is_ours = LLM(**engine_options(given, arm, rollouts[1], folder)), arm.startswith("amdllm")
         generate(llm, rollouts[0], max_tokens=WARM_UP_TOKENS)
         llm.reset_prefix_cache()
         parent.send(llm.collective_rpc("describe_decoding")[0] if is_ours else {})
@@ -145,7 +147,7 @@ def measure(given: argparse.Namespace, arms: list[str], rollouts: list[list[Requ
             context.Process(target=serve_arm, args=(given, arm, rollouts, theirs)).start()
             theirs.close()
             pipes[arm] = ours
-        for rollout in (None, *range(len(rollouts))):  # First, each says that it is ready.
+        for rollout in (None, *range(1, len(rollouts))):  # First, each says that it is ready.
             for arm, pipe in list(pipes.items()):
                 try:
                     if rollout is not None:
@@ -192,8 +194,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     source.add_argument("--data", type=Path, help="GSM8K's training file, as JSON Lines")
     parser.add_argument("--tokenizer", help="by default the model's")
     parser.add_argument("--arms", nargs="+", default=["vllm", "vllm+ngram3", "amdllm"])
-    parser.add_argument("--together", type=int, default=1)
-    parser.add_argument("--rollouts", type=int, default=1)
+    parser.add_argument("--together", type=positive, default=1)
+    parser.add_argument("--rollouts", type=positive, default=1)
     parser.add_argument("--prompts", type=int, default=16, help="with --data. Each has 8 responses")
     parser.add_argument("--mean-tokens", type=int, default=512, help="with --data. A real model's limit is twice this")
     parser.add_argument("--cache-gib", type=float, default=20)

@@ -9,7 +9,7 @@ All train a random Qwen2.5-1.5B on the same prompts, response lengths and reward
 causal-conv1d, stock gets stand_ins/.
 
 `long` replays the responses of a file, 64 a step, and both sides force them in the same way (recorded.py, replay.py).
-Its `triton` arm is the best stock with vLLM's Triton attention, as a stand-in for ROCm. `long_random` has long
+Its `triton` arm is stock with vLLM's Triton attention and no drafts, as a stand-in for ROCm. `long_random` has long
 responses of random tokens. `hybrid` is workload A on Qwen3.5-2B. With --cpu, only a replayed response's length is kept.
 
 `moe` is workload A on Qwen3-30B-A3B, cut to the layers that fit. Its `loop` arm is the best stock with transformers'
@@ -71,8 +71,9 @@ def _overrides(setting: Setting, workload: Workload, side: str, given) -> list[s
             return arms.best(
                 setting, workload, "+".join([*(name for name in best if name != "liger"), "loop"]), given.stock
             )
-        case "triton":
-            return arms.best(setting, workload, "+".join([*best, "triton_attention"]), given.stock)
+        case "triton":  # By default without drafts, which this attention verifies too slowly.
+            choice = given.best or arms.likely_best(given.cpu)
+            return arms.best(setting, workload, f"{choice}+triton_attention", given.stock)
         case "amdllm":
             return arms.amdllm(setting, workload, given.amdllm)
         case "tuned":

@@ -114,7 +114,7 @@ def shared_arguments(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--responses", type=Path, help="for `long`: JSON Lines of a `prompt` and its `responses`")
     parser.add_argument("--tokenizer", help="as for random_model.py")
     parser.add_argument("--cpu", action="store_true", help="a tiny model and tiny workloads, without a GPU")
-    parser.add_argument("--steps", type=_positive, default=3, help="timed steps, after one that warms up")
+    parser.add_argument("--steps", type=positive, default=3, help="timed steps, after one that warms up")
     parser.add_argument(
         "--stock", nargs="+", default=[], metavar="KEY=VALUE", help="further settings of the best stock"
     )
@@ -122,7 +122,7 @@ def shared_arguments(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("it must be 1 or more")
     return int(text)

@@ -6,13 +6,13 @@ from amdllm.models.tiny_config import CHAT_TEMPLATE, END, word_tokenizer
 from benchmarks.generation import parse_arguments, print_summary, rollouts_of
 
 
-def test_no_replayed_prompt_comes_again_in_a_later_rollout(tmp_path):
+def test_no_replayed_prompt_comes_again_after_the_warm_up_or_a_rollout(tmp_path):
     words = [f"w{number}" for number in range(500)]
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=word_tokenizer(words), eos_token=END)
     tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.save_pretrained(tmp_path)
     (file := tmp_path / "responses.jsonl").write_text(json.dumps({"prompt": "w1 w2 w3", "responses": ["w1", "w3 w4"]}))
-    argv = ["qwen-1.5b", "--tokenizer", str(tmp_path), "--responses", str(file), "--rollouts", "3"]
+    argv = ["qwen-1.5b", "--tokenizer", str(tmp_path), "--responses", str(file), "--rollouts", "2"]
     rollouts = rollouts_of(parse_arguments(argv))
     assert [len(requests) for requests in rollouts] == [64, 64, 64]
     assert len({tuple(prompt) for requests in rollouts for prompt, _ in requests}) == 3 * 32
