@@ -18,7 +18,6 @@ import json
 import os
 import tempfile
 import time
-from collections import defaultdict
 from dataclasses import replace
 from importlib.metadata import version
 from multiprocessing import get_context
@@ -33,15 +32,15 @@ from amdllm.core.processes import ending_descendants
 from amdllm.rl.fast.decoding.settings import PARTS, WORKER, Decoding, speculative_config
 from amdllm.rl.planning.speed import GRAPH_SIZES, OWN_SCHEDULER
 from benchmarks.random_model import ARCHITECTURES
+from benchmarks.step.arms import NGRAM_DRAFTS
 from benchmarks.step.recorded import Replayed, read_groups
 from benchmarks.step.setting import Machine, positive
 from benchmarks.step.workloads import WORKLOADS
 
-NGRAM = {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 8}
 STOCK_OPTIONS = {
     "triton_attention": {"attention_backend": "TRITON_ATTN"},
-    "v1_runner": {},  # A variable chooses it. It cannot replay.
-    **{f"ngram{count}": {"speculative_config": NGRAM | {"num_speculative_tokens": count}} for count in (1, 2, 3, 5, 7)},
+    "v1_runner": {},  # Set through VLLM_USE_V2_MODEL_RUNNER. Not for --responses, whose replay needs V2.
+    **{name: {"speculative_config": config} for name, config in NGRAM_DRAFTS.items()},
 }
 RESULTS = Path(__file__).with_name("results") / "generation.jsonl"
 MAX_GRAPH, MAX_LENGTH, WARM_UP_TOKENS = 512, 16384, 32
@@ -49,7 +48,10 @@ Request = tuple[list[int], dict[str, Any]]  # A prompt, and its sampling paramet
 
 
 def rollouts_of(given: argparse.Namespace) -> list[list[Request]]:
-    """The warm-up's requests, then each timed rollout's. No prompt comes twice, or its responses would draft for it."""
+    """The requests of the warm-up, then those of each timed rollout.
+
+    Each rollout has new prompts, since amdllm would draft from its earlier responses to a repeated one.
+    """
     tokenizer, questions = AutoTokenizer.from_pretrained(given.tokenizer or given.model), []
     if given.responses:
         workload = Replayed.of("replayed", read_groups(given.responses, tokenizer))
@@ -134,34 +136,43 @@ def serve_arm(given: argparse.Namespace, arm: str, rollouts: list[list[Request]]
         generate(llm, rollouts[0], max_tokens=WARM_UP_TOKENS)
         llm.reset_prefix_cache()
         parent.send(llm.collective_rpc("describe_decoding")[0] if is_ours else {})
-        while True:  # Until it is killed, since ending would disturb the next arm's timing.
+        while True:  # The parent kills this process at the end. Shutting down earlier would disturb other arms.
             parent.send(time_rollout(llm, rollouts[parent.recv()], is_ours))
 
 
 def measure(given: argparse.Namespace, arms: list[str], rollouts: list[list[Request]]) -> dict[str, list[dict]]:
     """Each arm's result for each rollout. An arm that fails is left out."""
-    context, pipes, results = get_context("spawn"), {}, defaultdict[str, list[dict]](list)
+    context, pipes, results = get_context("spawn"), {}, {}
     with ending_descendants():
         for arm in arms:
             ours, theirs = context.Pipe()
             context.Process(target=serve_arm, args=(given, arm, rollouts, theirs)).start()
             theirs.close()
             pipes[arm] = ours
-        for rollout in (None, *range(1, len(rollouts))):  # First, each says that it is ready.
-            for arm, pipe in list(pipes.items()):
-                try:
-                    if rollout is not None:
-                        pipe.send(rollout)
-                    reply = pipe.recv()
-                except (EOFError, OSError):
-                    print(f"{arm} has failed.", flush=True)
-                    del pipes[arm]
-                    continue
-                print(json.dumps({"arm": arm} | reply), flush=True)
-                if rollout is not None:
-                    results[arm].append(reply)
-                    record(given, arm, reply)
-    return {arm: results[arm] for arm in pipes}
+        for arm, pipe in pipes.items():
+            if receive(arm, pipe) is not None:  # Its engine is ready.
+                results[arm] = []
+        for rollout in range(1, len(rollouts)):
+            for arm in list(results):
+                if result := receive(arm, pipes[arm], rollout):
+                    results[arm].append(result)
+                    record(given, arm, result)
+                else:
+                    del results[arm]
+    return results
+
+
+def receive(arm: str, pipe: Connection, rollout: int | None = None) -> dict | None:
+    """Ask an arm for a rollout, if one is given, and print its next message. Return None if its process has died."""
+    try:
+        if rollout is not None:
+            pipe.send(rollout)
+        message = pipe.recv()
+    except (EOFError, OSError):
+        print(f"{arm} has failed.", flush=True)
+        return None
+    print(json.dumps({"arm": arm} | message), flush=True)
+    return message
 
 
 def record(given: argparse.Namespace, arm: str, result: dict) -> None:
@@ -177,13 +188,12 @@ def print_summary(results: dict[str, list[dict]]) -> None:
     speeds = {arm: total(arm, "tokens") / total(arm, "seconds") for arm in results}
     best = max((arm for arm in speeds if arm.startswith("vllm")), key=speeds.__getitem__, default=None)
     for arm, speed in speeds.items():
-        ratio = f", {speed / speeds[best]:.2f} times the fastest vLLM" if best else ""
-        kept = (
-            f", {total(arm, 'accepted') / drafted:.0%} of draft tokens kept"
-            if (drafted := total(arm, "drafted"))
-            else ""
-        )
-        print(f"{arm}: {speed:,.0f} tokens/s{ratio}{kept}")
+        line = f"{arm}: {speed:,.0f} tokens/s"
+        if best:
+            line += f", {speed / speeds[best]:.2f} times the fastest vLLM"
+        if drafted := total(arm, "drafted"):
+            line += f", {total(arm, 'accepted') / drafted:.0%} of draft tokens kept"
+        print(line)
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:

@@ -16,6 +16,13 @@ ROOT, STAND_INS = HERE.parents[1], HERE / "stand_ins"
 
 ENGINE, WORKER_VARIABLES = "++A.rollout.engine_kwargs.vllm", "++ray_kwargs.ray_init.runtime_env.env_vars"
 OUR_SIDES = ("amdllm", "tuned", "untuned")
+# vLLM's `speculative_config`, by the option's name. benchmarks/generation.py compares them.
+NGRAM_DRAFTS = {
+    f"ngram{count}": {
+        "method": "ngram_gpu", "num_speculative_tokens": count, "prompt_lookup_min": 1, "prompt_lookup_max": 8,
+    }
+    for count in (1, 2, 3, 5, 7)
+}  # fmt: skip
 # Which of these is fastest depends on the GPU: engine.py times them. A choice joins them with +, as in fsdp2+liger.
 STOCK_OPTIONS = {
     "fsdp": "A.actor.strategy=fsdp",
@@ -34,9 +41,8 @@ STOCK_OPTIONS = {
     "triton_attention": f"{ENGINE}.attention_backend=TRITON_ATTN",
     "flashinfer": f"{ENGINE}.attention_backend=FLASHINFER",
     **{
-        f"ngram{count}": f"{ENGINE}.speculative_config="
-        f"{{method:ngram_gpu,num_speculative_tokens:{count},prompt_lookup_min:1,prompt_lookup_max:8}}"
-        for count in (1, 2, 3, 5, 7)
+        name: f"{ENGINE}.speculative_config={{{','.join(f'{key}:{value}' for key, value in config.items())}}}"
+        for name, config in NGRAM_DRAFTS.items()
     },
 }
 # vLLM's and amdllm's caches follow the first. Naming vLLM's own would tell amdllm that the user looks after it.
